@@ -77,6 +77,9 @@ struct Options {
   ConstTensor sinks = {};
   /// Turns a scaled product x into softcap * tanh(x / softcap). From 1e-30 to 1e30.
   std::optional<double> softcap = std::nullopt;
+  /// Lets products of float32 inputs round their operands to TF32, on GPUs from sm_80 on. It
+  /// changes nothing on other devices, or for other dtypes.
+  bool allow_tf32 = false;
 };
 
 }  // namespace ioattn

@@ -62,10 +62,10 @@ void bind_options(nb::module_& module, Exchange torch) {
   const auto init = [torch](HeldOptions* self, std::optional<double> scale, bool causal,
                             std::optional<std::int64_t> anchor, bool deterministic,
                             double dropout_p, BlockSize block_size, std::pair<Bound, Bound> window,
-                            std::optional<double> softcap, nb::handle bias, nb::handle sinks,
-                            nb::handle alibi_slopes, nb::handle mask, nb::handle dropout_seed,
-                            nb::handle kv_lengths, nb::handle cu_seqlens_q, nb::handle cu_seqlens_k,
-                            nb::handle blocks, nb::handle prepared) {
+                            std::optional<double> softcap, bool allow_tf32, nb::handle bias,
+                            nb::handle sinks, nb::handle alibi_slopes, nb::handle mask,
+                            nb::handle dropout_seed, nb::handle kv_lengths, nb::handle cu_seqlens_q,
+                            nb::handle cu_seqlens_k, nb::handle blocks, nb::handle prepared) {
     constexpr const char* kIntegers = "int32 or int64";
     constexpr const char* kNumbers = "float32 or q's";
     new (self)
@@ -85,16 +85,17 @@ void bind_options(nb::module_& module, Exchange torch) {
                      .bias = torch.view("bias", bias, kNumbers),
                      .alibi_slopes = torch.view("alibi_slopes", alibi_slopes, kNumbers),
                      .sinks = torch.view("sinks", sinks, kNumbers),
-                     .softcap = softcap},
+                     .softcap = softcap,
+                     .allow_tf32 = allow_tf32},
                     nb::make_tuple(bias, sinks, alibi_slopes, mask, dropout_seed, kv_lengths,
                                    cu_seqlens_q, cu_seqlens_k, blocks, prepared)};
   };
   nb::class_<HeldOptions>(module, "Options")
       .def("__init__", init, "scale"_a.none(), "causal"_a, "anchor"_a.none(), "deterministic"_a,
            "dropout_p"_a = 0.0, "block_size"_a = BlockSize{},
-           "window"_a = std::pair<Bound, Bound>{}, "softcap"_a = nb::none(), "bias"_a = nb::none(),
-           "sinks"_a = nb::none(), "alibi_slopes"_a = nb::none(), "mask"_a = nb::none(),
-           "dropout_seed"_a = nb::none(), "kv_lengths"_a = nb::none(),
+           "window"_a = std::pair<Bound, Bound>{}, "softcap"_a = nb::none(), "allow_tf32"_a = false,
+           "bias"_a = nb::none(), "sinks"_a = nb::none(), "alibi_slopes"_a = nb::none(),
+           "mask"_a = nb::none(), "dropout_seed"_a = nb::none(), "kv_lengths"_a = nb::none(),
            "cu_seqlens_q"_a = nb::none(), "cu_seqlens_k"_a = nb::none(), "blocks"_a = nb::none(),
            "prepared"_a = nb::none());
 }

@@ -57,7 +57,8 @@ def attention(
         dropout_seed: (2,) int64. By default it is drawn from PyTorch's generator for q's device.
         deterministic: Makes gradients bitwise repeatable, as the output always is. None follows
             torch.are_deterministic_algorithms_enabled().
-        allow_tf32: Permits TF32 products for float32 inputs. No kernel uses them at present.
+        allow_tf32: Lets products of float32 inputs round their operands to TF32, in both passes,
+            on GPUs from Ampere on. PyTorch's own TF32 switches have no effect.
         return_lse: Also return the natural log of each softmax's denominator.
 
     Returns:

@@ -20,6 +20,7 @@ class Options:
         block_size: tuple[int, int] = (0, 0),
         window: tuple[int | None, int | None] = (None, None),
         softcap: float | None = None,
+        allow_tf32: bool = False,
         bias: Tensor | None = None,
         sinks: Tensor | None = None,
         alibi_slopes: Tensor | None = None,

@@ -43,6 +43,7 @@ class Scalars(NamedTuple):
     block_size: tuple[int, int]
     window: tuple[int | None, int | None]
     softcap: float | None
+    allow_tf32: bool
 
 
 class Tensors(NamedTuple):
@@ -100,7 +101,6 @@ def parse(
     """Checks the types and, if dropout needs one, draws a seed on the device of `like`."""
     if unknown:
         raise TypeError(f"{next(iter(unknown))} is not an option of this function")
-    flag("allow_tf32", allow_tf32)
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
     block_size, blocks, prepared = _parts(block_mask)
@@ -113,6 +113,7 @@ def parse(
         block_size,
         (None, None) if window is None else _window(window),
         None if softcap is None else _softcap(softcap),
+        flag("allow_tf32", allow_tf32),
     )
     if dropout_seed is None and scalars.dropout_p > 0:
         dropout_seed = torch.randint(2**63 - 1, (2,), device=like.device)

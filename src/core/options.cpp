@@ -117,6 +117,7 @@ void apply_options(const Options& options, Problem& problem) {
   problem.dropout = dropout_of(options, problem.device);
   problem.dropout_gain = rules::dropout_gain(options.dropout_p);
   problem.deterministic = options.deterministic;
+  problem.allow_tf32 = options.allow_tf32;
 }
 
 }  // namespace ioattn

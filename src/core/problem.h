@@ -12,7 +12,7 @@
 
 namespace ioattn {
 
-inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxHeadDim = 512;
 
 /// A tensor's address and strides, in elements. Strides may be zero (in inputs) or negative. Row
 /// statistics such as the LSE have one column. Back ends never write through an input's view.
@@ -51,6 +51,7 @@ struct Problem {
   double dropout_gain = 1;
   bool deterministic = false;
   bool has_lse_rest = false;
+  bool allow_tf32 = false;
 
   /// The number of query heads that share a KV head.
   [[nodiscard]] int group() const { return kv_heads == 0 ? 1 : heads / kv_heads; }

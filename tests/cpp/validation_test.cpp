@@ -113,11 +113,11 @@ TEST_F(Validation, MissingTensor) {
 }
 
 TEST_F(Validation, HeadDimOutOfRange) {
-  for (const int dim : {0, 257}) {
+  for (const int dim : {0, 513}) {
     f.q.shape[3] = dim;
-    expect_forward_refused("q", "256");
+    expect_forward_refused("q", "512");
     f.v.shape[3] = dim;
-    expect_forward_refused("v", "256");
+    expect_forward_refused("v", "512");
   }
 }
 
