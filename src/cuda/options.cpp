@@ -22,12 +22,15 @@ Features features_of(const Problem& problem) {
 ScoreParams score_params(const Problem& problem) {
   const rules::ScoreChanges& changes = problem.changes;
   const double factor = changes.softcap != 0 ? changes.softcap : problem.scale;
-  const double scale = features_of(problem).adds_to_scores() ? 1 : factor;
+  const bool divides_safely = 1e-6 <= factor && factor <= 1e6;
+  const bool scales_first = changes.bias.on() || (changes.slopes.on() && !divides_safely);
+  const double scale = scales_first ? 1 : factor;
   return {.softcap = rules::Softcap<float>::of(changes.softcap, problem.scale),
           .slopes = changes.slopes,
           .bias = changes.bias,
-          .factor = static_cast<float>(factor),
+          .factor = static_cast<float>(scales_first ? factor : 1),
           .scale = static_cast<float>(scale),
+          .inverse_scale = static_cast<float>(divides_safely ? 1 / scale : 1),
           .rate = static_cast<float>(scale * kLog2E)};
 }
 
@@ -43,8 +46,24 @@ rules::SideMasks take_masks(const Problem& problem, Side side, Arena& arena) {
   return masks;
 }
 
-void pack_mask(const rules::SideMasks& masks, const Queue& queue) {
-  launch_utility(Utility::pack_mask, masks.dense.words.size * kUtilityThreads, &masks.dense, queue);
+int* take_key_counts(const Problem& problem, Arena& arena) {
+  const rules::Broadcast mask = problem.mask.distinct();
+  const bool pads = mask.on() && mask.heads == 1 && mask.rows == 1 && mask.columns > 1 &&
+                    mask.columns <= rules::MaskBits::kWordColumns;
+  if (!pads || problem.sequences.packed() || problem.sequences.key_counts.given()) return nullptr;
+  return arena.take<int>(mask.batches);
+}
+
+rules::Sequences sequences_with(const Problem& problem, const int* key_counts) {
+  rules::Sequences sequences = problem.sequences;
+  if (key_counts != nullptr) {
+    sequences.key_counts = {.data = key_counts, .stride = problem.mask.batch_stride != 0 ? 1 : 0};
+  }
+  return sequences;
+}
+
+void pack_mask(const PackMaskParams& params, const Queue& queue) {
+  launch_utility(Utility::pack_mask, params.dense.words.size * kUtilityThreads, &params, queue);
 }
 
 }  // namespace ioattn::cuda

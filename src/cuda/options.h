@@ -14,7 +14,14 @@ ScoreParams score_params(const Problem& problem);
 /// The masks as seen from `side`, with room for the dense one's bits.
 rules::SideMasks take_masks(const Problem& problem, Side side, Arena& arena);
 
+/// Room for the lengths that a short mask of key padding implies, or null for any other mask. Keys
+/// past a length are then not even loaded, which matters as short calls are bound by memory.
+int* take_key_counts(const Problem& problem, Arena& arena);
+
+/// The problem's sequences, with those lengths if there are any.
+rules::Sequences sequences_with(const Problem& problem, const int* key_counts);
+
 /// Fills in the bits, if there are any.
-void pack_mask(const rules::SideMasks& masks, const Queue& queue);
+void pack_mask(const PackMaskParams& params, const Queue& queue);
 
 }  // namespace ioattn::cuda

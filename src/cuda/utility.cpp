@@ -16,7 +16,7 @@ KernelSource source_of(const UtilityKernel& kernel) {
        {"summary.cuh", "summarize", "rules::MaskSide"},
        {"summary.cuh", "order_strips", "OrderParams"},
        {"packing.cuh", "pack_tiles", "PackParams"},
-       {"mask_bits.cuh", "pack_mask", "rules::MaskBits"},
+       {"mask_bits.cuh", "pack_mask", "PackMaskParams"},
        {"reduce.cuh", "reduce", "ReduceParams", Variant::element},
        {"merge.cuh", "upload", "UploadParams"},
        {"merge.cuh", "merge", "MergeParams", Variant::element},

@@ -66,6 +66,18 @@ def test_padding_mask_means_kv_lengths(device, causal):
     assert_accurate(results, inputs, causal=causal, **lengths)
 
 
+@pytest.mark.parametrize("keys", [300, 2048, 2049])
+def test_padding_mask_with_gaps(device, keys):
+    """A GPU takes the keys after the last visible one for padding, and must still see the gaps."""
+    spans = [(0, 64), (0, 65), (0, 97), (5, 20), (70, 192), (0, keys), (keys - 1, keys), (0, 0)]
+    key = torch.arange(keys, device=device)
+    mask = torch.stack([(begin <= key) & (key < end) for begin, end in spans])[:, None, None]
+    mask[2, ..., 70] = mask[5, ..., keys - 2] = False
+    inputs = random_inputs(Shape(len(spans), 40, keys, 1), device, sharpest(device))
+    check(inputs, mask=mask)
+    check(inputs, mask=mask[2], causal=True, anchor=60)
+
+
 def test_any_byte_but_zero_is_true(device):
     """A view of bytes as bool can hold them."""
     inputs, mask = random_inputs(Shape(), device), coin_flips((200, 300), device)

@@ -60,9 +60,23 @@ IOATTN_DEVICE CellBits read_cell(const rules::Broadcast& mask, int batch, int he
   return down ? cell : transposed(cell);
 }
 
-IOATTN_DEVICE void pack_mask(const rules::MaskBits& p) {
+/// For a word of cells that all have the same row. Returns the number of keys up to the last
+/// visible one. The rest become padding, and so no longer keep a cell from being whole.
+IOATTN_DEVICE int cut_off_padding(rules::Cells& cells, const u64 (&rows)[32]) {
+  const int last = highest_bit(cells.any | 1);
+  const u64 bits = rows[last];
+  const bool whole = (bits & (bits + 1)) == 0;
+  cells.all |= ~low_bits(whole ? last : last + 1);
+  const u32 high = bits >> 32;
+  return last * rules::kCell + (high != 0 ? 32 + highest_bit(high) : highest_bit(bits)) + 1;
+}
+
+IOATTN_DEVICE void pack_mask(const PackMaskParams& params) {
   __shared__ bool any[32];
   __shared__ bool all[32];
+  __shared__ u64 top_rows[32];
+  if (params.counter != nullptr && blockIdx.x == 0 && threadIdx.x == 0) *params.counter = 0;
+  const rules::MaskBits& p = params.dense;
   const rules::Broadcast& mask = p.mask;
   const Index words = {mask.batches, ceil_div(mask.rows, int{rules::kCell}), mask.heads,
                        ceil_div(mask.columns, int{p.kWordColumns})};
@@ -83,13 +97,18 @@ IOATTN_DEVICE void pack_mask(const rules::MaskBits& p) {
       if (lane == 0) {
         any[i] = some_visible;
         all[i] = !some_hidden;
+        top_rows[i] = cell.rows[0];
       }
     }
     ptx::sync_block();
     const int i = mask.columns == 1 ? 0 : lane;
-    const rules::Cells cells = {.any = ptx::ballot(i < count && any[i]),
-                                .all = ptx::ballot(i < count && all[i])};
-    if (threadIdx.x == 0) p.words.at(word.batch, word.head, word.row, word.column) = cells;
+    rules::Cells cells = {.any = ptx::ballot(i < count && any[i]),
+                          .all = ptx::ballot(i < count && all[i])};
+    if (threadIdx.x == 0) {
+      if (params.key_counts != nullptr)
+        params.key_counts[word.batch] = cut_off_padding(cells, top_rows);
+      p.words.at(word.batch, word.head, word.row, word.column) = cells;
+    }
     ptx::sync_block();
   }
 }

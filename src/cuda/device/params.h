@@ -45,13 +45,14 @@ struct Features {
 
 /// A kernel's x starts as q.k, which a softcap squashes. If anything is added to it, x becomes
 /// `factor` * x plus that. The score is then `scale` * x; that product costs nothing, as the
-/// exponential needs one anyway.
+/// exponential needs one anyway. ALiBi alone divides its slopes by the scale, which saves `factor`.
 struct ScoreParams {
   rules::Softcap<float> softcap;
   rules::Broadcast slopes;
   rules::Broadcast bias;
   float factor;
   float scale;
+  float inverse_scale;
   float rate;  ///< scale * log2(e)
 };
 
@@ -125,6 +126,13 @@ struct DropoutMaskParams {
 struct OrderParams {
   rules::MaskSide side;
   bool last_first;  ///< Among strips of equal cost, as suits queries under a causal mask.
+};
+
+struct PackMaskParams {
+  rules::MaskBits dense;
+  /// Optional, for a mask of one word for each sequence: where each one's visible keys end.
+  int* key_counts;
+  int* counter;  ///< Zeroed, unless it is null.
 };
 
 struct PackParams {

@@ -24,7 +24,8 @@ class ScoreChanges {
       : p_(p), tile_(tile) {
     if constexpr (kOn.alibi != 0) {
       const float slope = number_of_head<kElement>(p.slopes, tile.sequence.number, tile.head);
-      alibi_ = rules::Alibi<float>::at(slope, positions, tile.sequence, tile.query, tile.key);
+      alibi_ = rules::Alibi<float>::at(slope * p.inverse_scale, positions, tile.sequence,
+                                       tile.query, tile.key);
     }
   }
 
@@ -42,18 +43,21 @@ class ScoreChanges {
     constexpr int kSign = kKeyRows ? -1 : 1;
     const float distance =
         alibi_.corner + static_cast<float>(kSign * (thread_row(0, lane) - thread_column(lane)));
-    IOATTN_UNROLL for (int column = 0; column < kColumns; column += 16) {
-      Accumulator<16> terms = {};
-      if constexpr (kOn.bias != 0) terms = bias(column, lane);
-      terms.for_each([&](float term, int r, int c) {
-        if constexpr (kOn.alibi != 0) {
-          // The second row has the first one's distances, 8 columns on.
-          const auto across = static_cast<float>(kSign * (column + column_offset(c) - 8 * r));
-          term = alibi_.add_to<Math>(term, distance - across);
-        }
-        float& x = scores.at(r, column / 4 + c);
-        x = kOn.bias != 0 ? rules::biased<Math>(x, p_.factor, term) : ptx::fma(x, p_.factor, term);
-      });
+    const auto with_alibi = [&](float x, int r, int column) {
+      // The second row has the first one's distances, 8 columns on.
+      const auto across = static_cast<float>(kSign * (column - 8 * r));
+      return kOn.alibi != 0 ? alibi_.add_to<Math>(x, distance - across) : x;
+    };
+    if constexpr (kOn.bias != 0) {
+      IOATTN_UNROLL for (int column = 0; column < kColumns; column += 16) {
+        bias(column, lane).for_each([&](float term, int r, int c) {
+          float& x = scores.at(r, column / 4 + c);
+          x = rules::biased<Math>(x, p_.factor, with_alibi(term, r, column + column_offset(c)));
+        });
+      }
+    } else {
+      if (p_.factor != 1) scores.scale_rows({p_.factor, p_.factor});
+      scores.for_each([&](float& x, int r, int c) { x = with_alibi(x, r, column_offset(c)); });
     }
   }
 

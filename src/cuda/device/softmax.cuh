@@ -10,6 +10,11 @@ namespace ioattn::cuda {
 /// offset's rounding error enters the exponent. Up to here it is about 2^-14; at 1e9 it is 2^5.
 inline constexpr float kLargestOffset = 1024;
 
+/// Among the warp's rows.
+IOATTN_DEVICE bool any_is_huge(const float (&offset)[2]) {
+  return ptx::any_lane(ptx::max(ptx::abs(offset[0]), ptx::abs(offset[1])) > kLargestOffset);
+}
+
 /// The base-2 logarithm of a weight, for an LSE of any size. The product is rounded as the forward
 /// pass rounded its maximum, so that the two cancel exactly.
 IOATTN_DEVICE float exact_exponent(float x, float scale, float lse, float lse_rest) {
@@ -33,7 +38,7 @@ class OnlineSoftmax {
       sum_[r] *= shrink_[r];
       top_[r] = top;
     }
-    if (ptx::any_lane(ptx::max(ptx::abs(offset[0]), ptx::abs(offset[1])) > kLargestOffset)) {
+    if (any_is_huge(offset)) {
       scores.for_each([&](float& x, int r, int) { x -= base[r]; });
       offset[0] = offset[1] = 0;
     }

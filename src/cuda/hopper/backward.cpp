@@ -55,8 +55,8 @@ void BackwardPlan::run(const Queue& queue) const {
   if (problem_.sequences.packed()) {
     pack_tiles(problem_, query_tiles_.tiling, schedule_.tiling, nullptr, queue);
   }
-  pack_mask(by_query_, queue);
-  pack_mask(by_key_, queue);
+  pack_mask({by_query_.dense}, queue);
+  pack_mask({by_key_.dense}, queue);
   prepare(queue);
   sweep(queue);
   finish(queue);

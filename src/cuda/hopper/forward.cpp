@@ -19,6 +19,7 @@ ForwardPlan::ForwardPlan(const ForwardCall& call, const Gpu& gpu, Arena& arena)
       lse_(statistic(problem_, call.lse)),
       lse_rest_(statistic(problem_, call.lse_rest)),
       masks_(take_masks(problem_, Side::queries, arena)),
+      key_counts_(take_key_counts(problem_, arena)),
       schedule_{.tiling = take_balanced_tiling(problem_, Side::queries, kernel_.tile.queries(), gpu,
                                                arena)} {
   // A counter has to be zeroed first, which only pays if there is something to balance.
@@ -44,7 +45,7 @@ void ForwardPlan::run(const Queue& queue) const {
       .lse = lse_.as_rows(),
       .lse_rest = lse_rest_.as_rows(),
       .schedule = schedule_,
-      .sequences = problem_.sequences,
+      .sequences = sequences_with(problem_, key_counts_),
       .masks = masks_,
       .scores = scores,
       .sinks = problem_.sinks,
@@ -55,10 +56,10 @@ void ForwardPlan::run(const Queue& queue) const {
   CUfunction kernel = kernel_for(queue.gpu, kernel_);
 
   staging_.copy_inputs(queue);
-  pack_mask(masks_, queue);
+  pack_mask({masks_.dense, key_counts_, schedule_.counter}, queue);
   if (problem_.sequences.packed()) {
     pack_tiles(problem_, schedule_.tiling, {}, schedule_.counter, queue);
-  } else if (schedule_.counter != nullptr) {
+  } else if (schedule_.counter != nullptr && !problem_.mask.on()) {
     check(driver().cuMemsetD32Async(reinterpret_cast<CUdeviceptr>(schedule_.counter), 0, 1,
                                     queue.stream),
           "zero the workspace");

@@ -18,6 +18,7 @@ class ForwardPlan {
   Staging staging_;
   Array q_, k_, v_, out_, lse_, lse_rest_;
   rules::SideMasks masks_;
+  int* key_counts_;
   Schedule schedule_;
 };
 

@@ -29,7 +29,9 @@ bool suits_three_groups(const Problem& problem) {
   const bool bias_fits =
       !problem.changes.bias.on() ||
       (held_bias(problem, 64) == 2 && !problem.mask.on() && !problem.changes.slopes.on());
-  if (problem.block_mask.on() || mask_varies || !bias_fits) return false;
+  // Under a softcap the unit for tanh and exp is the limit, and two groups keep it as busy.
+  if (problem.block_mask.on() || mask_varies || !bias_fits || problem.changes.softcap != 0)
+    return false;
   const rules::Sequences& sequences = problem.sequences;
   const rules::Visibility widest = sequences.widest();
   const int length = problem.queries / (sequences.packed() ? greater(sequences.count, 1) : 1);

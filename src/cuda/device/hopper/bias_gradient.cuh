@@ -74,22 +74,33 @@ class BiasGradientWarp : BiasGradientTile {
     Accumulator<kSize> dp;
     start<kOps.dim, true>(scores);
     start<kOps.v_dim, false>(dp);
-    finish_products<0>(scores, dp);
-    finished_.release();
+    pin(scores);  // They were finished when dP's first panel freed their last.
 
     changes.squash(scores);
     changes.add(scores, [&](int column, int lane) { return sheet().block(column, lane); });
-    scores.for_each([&](float& x, int r, int) {
-      x = exact_exponent(x, p_.scores.scale, rows.lse[r], rows.lse_rest[r]);
-    });
+    subtract_lse(scores, rows);
     IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
       if (rows.lse[r] == -ptx::infinity()) visible.rows[r] = 0;
     }
     if (ptx::any_lane(~(visible.rows[0] & visible.rows[1]) != 0)) visible.hide_others(scores);
+    finish_products<0>(dp);
+    finished_.release();
     if constexpr (kOn.dropout != 0) kept.drop(dp);
     sums_.for_each([&](float& sum, int r, int c) {
       sum = ptx::fma(ptx::exp2(scores.at(r, c)), dp.at(r, c) - rows.delta[r], sum);
     });
+  }
+
+  IOATTN_DEVICE void subtract_lse(Accumulator<kSize>& scores, const Statistics& rows) const {
+    constexpr auto kToBase2 = static_cast<float>(kLog2E);
+    const float offset[2] = {rows.lse[0] * kToBase2, rows.lse[1] * kToBase2};
+    if (any_is_huge(offset)) {
+      scores.for_each([&](float& x, int r, int) {
+        x = exact_exponent(x, p_.scores.scale, rows.lse[r], rows.lse_rest[r]);
+      });
+    } else {
+      scores.for_each([&](float& x, int r, int) { x = ptx::fma(x, p_.scores.rate, -offset[r]); });
+    }
   }
 
   /// Starts a product panel by panel. Each panel but a step's first frees the one before.
