@@ -1,8 +1,11 @@
 #include "cuda/runtime/compiler.h"
 
+#include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <utility>
 #include <vector>
@@ -18,16 +21,17 @@ std::atomic<std::size_t> compiled_count;
 std::atomic<std::size_t> from_disk_count;
 
 // No fast math: a kernel asks for an approximate instruction where it can afford one.
-std::vector<std::string> flags_for(const KernelSource& source) {
-  std::vector<std::string> flags = {"--gpu-architecture=" + source.architecture, "-std=c++20",
+std::vector<std::string> flags_for(const std::string& architecture) {
+  std::vector<std::string> flags = {"--gpu-architecture=" + architecture, "-std=c++20",
                                     "-default-device", "-DNDEBUG", "--ptxas-options=-v"};
   // From 12.9 NVRTC has a cache of its own, which would hold a second copy of every kernel.
   if (nvrtc().version >= Version{.major = 12, .minor = 9}) flags.emplace_back("--no-cache");
   return flags;
 }
 
+// The compiler and the architecture also decide whether the entry is a cubin or PTX, and which.
 std::string cache_key(const KernelSource& source) {
-  const std::vector<std::string> flags = flags_for(source);
+  const std::vector<std::string> flags = flags_for(source.architecture);
   std::vector<std::string_view> parts = {nvrtc().build, source.text};
   parts.insert(parts.end(), flags.begin(), flags.end());
   for (const auto& [name, text] : embedded_headers()) parts.insert(parts.end(), {name, text});
@@ -69,22 +73,62 @@ std::string output_of(const Program& program, decltype(Nvrtc::nvrtcGetCUBINSize)
   return bytes;
 }
 
-}  // namespace
+struct Attempt {
+  Program program;
+  nvrtcResult result;
+  std::string log;
+};
 
-Compiled compile(const KernelSource& source) {
+Attempt attempt(const KernelSource& source, const std::string& architecture) {
   const Nvrtc& api = nvrtc();
-  const std::vector<std::string> flags = flags_for(source);
+  const std::vector<std::string> flags = flags_for(architecture);
   std::vector<const char*> arguments;
   arguments.reserve(flags.size());
   for (const std::string& flag : flags) arguments.push_back(flag.c_str());
 
-  const Program program = create_program(source);
+  Program program = create_program(source);
   const nvrtcResult result =
       api.nvrtcCompileProgram(program.get(), static_cast<int>(arguments.size()), arguments.data());
   std::string log = output_of(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
   log.resize(std::strlen(log.c_str()));
+  return {.program = std::move(program), .result = result, .log = std::move(log)};
+}
+
+/// For a plain sm_NN that NVRTC does not know, the newest compute_MM below it that NVRTC does.
+std::optional<std::string> ptx_architecture_for(const std::string& architecture) {
+  const int wanted = architecture.starts_with("sm_") ? std::atoi(architecture.c_str() + 3) : 0;
+  if (architecture != "sm_" + std::to_string(wanted)) return std::nullopt;
+  const NvrtcPtx api = nvrtc_ptx();
+  int count = 0;
+  check_nvrtc(api.nvrtcGetNumSupportedArchs(&count), "count its architectures");
+  std::vector<int> known(count);
+  check_nvrtc(api.nvrtcGetSupportedArchs(known.data()), "list its architectures");
+  int newest = 0;
+  for (const int number : known) {
+    if (number <= wanted) newest = std::max(newest, number);
+  }
+  if (newest == 0 || newest == wanted) return std::nullopt;
+  return "compute_" + std::to_string(newest);
+}
+
+Compiled compile_to_ptx(const KernelSource& source, const std::string& architecture) {
+  auto [program, result, log] = attempt(source, architecture);
+  check_nvrtc(result, "compile " + source.name + " for " + architecture, log);
+  const NvrtcPtx api = nvrtc_ptx();
+  return {.cubin = output_of(program, api.nvrtcGetPTXSize, api.nvrtcGetPTX), .log = std::move(log)};
+}
+
+}  // namespace
+
+Compiled compile(const KernelSource& source) {
+  auto [program, result, log] = attempt(source, source.architecture);
+  if (result == NVRTC_ERROR_INVALID_OPTION) {
+    if (const std::optional<std::string> older = ptx_architecture_for(source.architecture)) {
+      return compile_to_ptx(source, *older);
+    }
+  }
   check_nvrtc(result, "compile " + source.name + " for " + source.architecture, log);
-  return {.cubin = output_of(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
+  return {.cubin = output_of(program, nvrtc().nvrtcGetCUBINSize, nvrtc().nvrtcGetCUBIN),
           .log = std::move(log)};
 }
 

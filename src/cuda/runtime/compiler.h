@@ -15,6 +15,8 @@ struct KernelSource {
 };
 
 struct Compiled {
+  /// For a plain sm_NN that NVRTC does not know, this is PTX instead, with its terminating NUL,
+  /// for the newest architecture below it that NVRTC does know. The driver compiles that at load.
   std::string cubin;
   std::string log;  ///< Includes ptxas's report of registers, spills and serialised wgmma.
 };

@@ -1,6 +1,9 @@
 #include "cuda/runtime/kernel.h"
 
+#include <stdexcept>
 #include <string>
+
+#include "cuda/runtime/nvrtc_library.h"
 
 namespace ioattn::cuda {
 namespace {
@@ -20,6 +23,23 @@ class RelaxedCapture {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
+// A driver runs the cubins of a compiler that is a minor version ahead of it, but not its PTX.
+void check_load(CUresult result, const KernelSource& source) {
+  const bool too_old = result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+  if (!too_old && result != CUDA_ERROR_JIT_COMPILER_NOT_FOUND) {
+    return check(result, ("load " + source.name).c_str());
+  }
+  const std::string version = nvrtc().version.text();
+  throw std::runtime_error(
+      "could not load " + source.name + ": NVRTC " + version + " does not know " +
+      source.architecture + " and so made PTX, but the driver " +
+      (too_old ? "supports only CUDA " + driver().version.text() : "lacks its PTX compiler") +
+      ". Install " +
+      (too_old ? "a driver that supports CUDA " + version : "libnvidia-ptxjitcompiler") +
+      ", or an NVRTC that knows " + source.architecture +
+      " and set IOATTN_NVRTC to its libnvrtc.so");
+}
+
 }  // namespace
 
 CUfunction load_kernel(const Gpu& gpu, const KernelSource& source) {
@@ -29,7 +49,7 @@ CUfunction load_kernel(const Gpu& gpu, const KernelSource& source) {
   const ContextGuard context(gpu);
 
   CUmodule module = nullptr;  // Never unloaded: a captured graph may point into it.
-  check(api.cuModuleLoadData(&module, cubin.data()), ("load " + source.name).c_str());
+  check_load(api.cuModuleLoadData(&module, cubin.data()), source);
   CUfunction kernel = nullptr;
   check(api.cuModuleGetFunction(&kernel, module, source.name.c_str()),
         ("find " + source.name + " in its cubin").c_str());

@@ -120,4 +120,11 @@ const Nvrtc& nvrtc() {
   return table;
 }
 
+NvrtcPtx nvrtc_ptx() {
+  const Library library(nvrtc().path);
+  NvrtcPtx table;
+  IOATTN_NVRTC_PTX_FUNCTIONS(IOATTN_BIND_FUNCTION)
+  return table;
+}
+
 }  // namespace ioattn::cuda

@@ -42,4 +42,18 @@ Nvrtc load_nvrtc(const std::vector<std::filesystem::path>& files,
 /// The one that this process uses. After a failure, the next call searches again.
 const Nvrtc& nvrtc();
 
+#define IOATTN_NVRTC_PTX_FUNCTIONS(X) \
+  X(nvrtcGetNumSupportedArchs)        \
+  X(nvrtcGetPTX)                      \
+  X(nvrtcGetPTXSize)                  \
+  X(nvrtcGetSupportedArchs)
+
+/// What only a GPU that NVRTC does not know needs of it.
+struct NvrtcPtx {
+  IOATTN_NVRTC_PTX_FUNCTIONS(IOATTN_DECLARE_FUNCTION)
+};
+
+/// From the library of nvrtc().
+NvrtcPtx nvrtc_ptx();
+
 }  // namespace ioattn::cuda

@@ -38,6 +38,24 @@ TEST_F(CompilerTest, AnErrorCarriesTheLogAndIsNotCached) {
   EXPECT_EQ(entries(), 0);
 }
 
+TEST_F(CompilerTest, AnUnknownArchitectureGetsThePtxOfTheNewestKnownOneBelowIt) {
+  EXPECT_TRUE(mentions(compile(fill_kernel(1, "sm_76")).cubin, {".target sm_75\n"}));
+  EXPECT_TRUE(mentions(compile(fill_kernel(1, "sm_99")).cubin, {".target sm_90\n"}));
+  const std::string ptx = read_or_compile(fill_kernel(1, "sm_990"));
+  EXPECT_TRUE(mentions(ptx, {".target sm_", ".entry fill"}));
+  EXPECT_EQ(ptx.find('\0'), ptx.size() - 1);
+  EXPECT_FALSE(compiles(fill_kernel(1, "sm_990")));
+  EXPECT_EQ(read_or_compile(fill_kernel(1, "sm_990")), ptx);
+  EXPECT_TRUE(compiles(fill_kernel(1, "sm_991")));
+}
+
+TEST_F(CompilerTest, NoPtxStandsInForAnOldOrASpecificArchitecture) {
+  for (const std::string architecture : {"sm_20", "sm_990a"}) {
+    EXPECT_TRUE(mentions(error_of([&] { compile(fill_kernel(1, architecture)); }),
+                         {"could not compile fill for " + architecture}));
+  }
+}
+
 TEST_F(CompilerTest, ASecondProcessReadsTheCache) {
   const std::string cubin = read_or_compile(fill_kernel());
   CONTINUE_IN_CHILD();

@@ -105,6 +105,19 @@ TEST_F(MockDriverTest, LoadingRestoresTheCaptureMode) {
   EXPECT_EQ(mode, CU_STREAM_CAPTURE_MODE_GLOBAL);
 }
 
+TEST_F(MockDriverTest, SaysWhatToInstallIfItCannotCompilePtx) {
+  CONTINUE_IN_CHILD();
+  const auto error_for = [&](CUresult result) {
+    set_variable("MOCK_LOAD_RESULT", std::to_string(result));
+    return error_of([] { load_kernel(gpu(0), fill_kernel(1, "sm_990")); });
+  };
+  EXPECT_TRUE(mentions(error_for(CUDA_ERROR_UNSUPPORTED_PTX_VERSION),
+                       {"only CUDA 12.0", "a driver that supports CUDA 12.8", "knows sm_990"}));
+  EXPECT_TRUE(mentions(error_for(CUDA_ERROR_JIT_COMPILER_NOT_FOUND),
+                       {"Install libnvidia-ptxjitcompiler", "knows sm_990"}));
+  EXPECT_TRUE(mentions(error_for(CUDA_ERROR_OUT_OF_MEMORY), {"load fill", "CUDA error 2"}));
+}
+
 TEST_F(MockDriverTest, LaunchesWithAllTheSharedMemory) {
   CONTINUE_IN_CHILD();
   CUfunction kernel = kernel_for(gpu(1), Fill{});

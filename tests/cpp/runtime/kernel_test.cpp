@@ -3,6 +3,7 @@
 
 #include <future>
 
+#include "cuda/runtime/nvrtc_library.h"
 #include "ioattn/system.h"
 #include "sandbox.h"
 
@@ -73,6 +74,27 @@ TEST_F(GpuKernelTest, FirstUseDuringCaptureAndFromAThreadWithNoContext) {
   api.cuGraphDestroy(graph);
   api.cuStreamDestroy(stream);
   api.cuMemFree(out);
+}
+
+// There is no sm_76, so it gets the PTX of sm_75, which every later GPU can run.
+TEST_F(GpuKernelTest, RunsPtxFreshAndFromTheCache) {
+  if (system_info().gpus.empty() || gpu(0).architecture < 75)
+    GTEST_SKIP() << "no GPU from sm_75 on";
+  if (driver().version < nvrtc().version) GTEST_SKIP() << "the driver is too old for NVRTC's PTX";
+  const Caller api = bind_caller();
+  const ContextGuard context(gpu(0));
+  constexpr unsigned kThreads = 64;
+  constexpr unsigned kBytes = kThreads * sizeof(int);
+  for (const int value : {3, 4, 3}) {
+    std::vector<int> result(kThreads);
+    CUdeviceptr out = 0;
+    check(api.cuMemAlloc(&out, kBytes), "allocate");
+    launch(load_kernel(gpu(0), fill_kernel(value, "sm_76")),
+           {.threads = kThreads, .shared_bytes = kBytes}, &out);
+    check(api.cuMemcpyDtoH(result.data(), out, kBytes), "copy back");
+    api.cuMemFree(out);
+    EXPECT_EQ(result, std::vector<int>(kThreads, value));
+  }
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // A driver with two GPUs, which keeps the real one's rules on contexts, capture and shared memory.
 // It does not include cuda.h, so that it exports exactly the symbols of CUDA 12.0 whatever that
-// header renames. MOCK_DRIVER_VERSION and MOCK_INIT_RESULT set its answers.
+// header renames. The variables named MOCK_* below set its answers.
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -73,7 +73,11 @@ int cuDeviceGetName(char* name, int length, int device) {
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   // Multiprocessors, major and minor architecture, shared memory.
-  const std::map<int, int> values = {{16, 132}, {75, 9}, {76, 0}, {97, kSharedBytes}};
+  const int architecture = setting("MOCK_ARCHITECTURE", 90);
+  const std::map<int, int> values = {{16, 132},
+                                     {75, architecture / 10},
+                                     {76, architecture % 10},
+                                     {97, setting("MOCK_SHARED_BYTES", kSharedBytes)}};
   return values.contains(attribute) ? give(value, values.at(attribute)) : kInvalidValue;
 }
 
@@ -104,6 +108,7 @@ int cuThreadExchangeStreamCaptureMode(int* mode) {
 int cuModuleLoadData(Kernel** module, const void*) {
   if (current() == nullptr) return kInvalidContext;
   if (capture_mode != kRelaxedCapture) return kUnsupportedInCapture;
+  if (const int result = setting("MOCK_LOAD_RESULT", 0)) return result;
   return give(module, new Kernel{.context = current()});
 }
 
