@@ -31,10 +31,37 @@ TEST_P(Accuracy, HeadDims) {
                                       {128, 128}, {192, 128}, {17, 255}, {256, 256}};
   bool skip = dtype() == DType::float16;
   for (const auto& [dim, v_dim] : dims) {
-    skip = !skip;
-    if (on_gpu() && skip) continue;  // The GPU's two dtypes take turns.
+    // On a GPU the 16-bit dtypes take turns, and float32 takes the equal dims.
+    skip = dtype() == DType::float32 ? dim != v_dim : !skip;
+    if (on_gpu() && skip) continue;
     check({.queries = 131, .keys = 150, .dim = dim, .v_dim = v_dim}, {.causal = true});
   }
+}
+
+// The pairs and their dtypes are those of the Python tests, so that a GPU compiles each once.
+TEST_P(Accuracy, WideHeads) {
+  const auto check_dims = [](int dim, int v_dim) {
+    const int rows = on_gpu() ? 131 : 35;
+    check({.queries = rows, .keys = rows + 39, .kv_heads = 1, .dim = dim, .v_dim = v_dim},
+          {.causal = true});
+  };
+  check_dims(512, 512);
+  if (dtype() == DType::float16) check_dims(512, 64);
+  if (dtype() == DType::bfloat16) check_dims(300, 300);
+  if (dtype() == DType::float32) check_dims(24, 320);
+}
+
+// The Python tests hold TF32 to a yardstick of its own.
+TEST_P(Accuracy, AllowTf32ChangesOnlyFloat32OnAGpuThatHasIt) {
+  Inputs inputs = random_inputs(dtype(), {.queries = 70, .keys = 90}, {.deterministic = true});
+  const Results strict = run(inputs);
+  inputs.options.allow_tf32 = true;
+  bool rounds = on_gpu() && dtype() == DType::float32;
+  if (rounds) {
+    const GpuInfo gpu = system_info().gpus[0];
+    rounds = gpu.architecture >= 80 && gpu.backend != "mma_sm75";
+  }
+  EXPECT_EQ(run(inputs) != strict, rounds);
 }
 
 TEST_P(Accuracy, GroupedHeads) {

@@ -156,7 +156,8 @@ std::string summary_of(const Inputs& in) {
 
 // Each dtype has seeds of its own. A GPU compiles for nearly every trial, and so has fewer.
 TEST_P(Combinations, RandomOptionsAndShapes) {
-  for (int trial = 0; trial < (on_gpu() ? 12 : 40); ++trial) {
+  const int on_a_gpu = dtype() == DType::float32 ? 5 : 12;
+  for (int trial = 0; trial < (on_gpu() ? on_a_gpu : 40); ++trial) {
     const unsigned seed = 1000 * static_cast<unsigned>(dtype()) + trial;
     const Inputs inputs = RandomCall(seed, dtype(), on_gpu()).inputs();
     SCOPED_TRACE("seed " + std::to_string(seed) + ": " + summary_of(inputs));

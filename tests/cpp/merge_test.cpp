@@ -261,13 +261,7 @@ TEST_P(Merge, EqualsAttentionOverAllKeys) {
   expect_within_rule("lse", whole.lse, exact.lse, plain_attention(all, sums).lse, sums, 2);
 }
 
-std::vector<Backend> merge_backends() {
-  std::vector<Backend> backends = all_backends();
-  backends.push_back({"gpu", DType::float32});
-  return backends;
-}
-
-IOATTN_TEST_ON(Merge, merge_backends());
+IOATTN_TEST_ON(Merge, all_backends());
 
 }  // namespace
 }  // namespace ioattn::testing

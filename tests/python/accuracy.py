@@ -190,6 +190,8 @@ def meaning_of(inputs, dropout_seed=None, **options):
         options["kept"] = ioattn.dropout_mask(
             shape, options["dropout_p"], dropout_seed=dropout_seed
         )
+    if not (inputs.q.is_cuda and inputs.q.dtype == torch.float32):
+        options["allow_tf32"] = False
     return reference.Options(**options)
 
 

@@ -9,14 +9,16 @@ from harness import DTYPES
 
 
 @functools.cache
-def has_hopper_gpu():
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+def has_served_gpu():
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)
 
 
 def pytest_configure():
     # Workers share the cores; each keeps two threads, so that races can still show.
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(2, torch.get_num_threads() // workers))
+    # Some containers turn TF32 on, which would make float32's yardstick a thousand times too lax.
+    torch.set_float32_matmul_precision("highest")
 
 
 def pytest_generate_tests(metafunc):
@@ -36,8 +38,8 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_hopper_gpu():
-        pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("gpu") and not has_served_gpu():
+        pytest.skip("needs a GPU from Turing on")
 
 
 def pytest_runtest_teardown():
@@ -52,8 +54,10 @@ def causal(request):
 
 
 @pytest.fixture
-def much_memory(tmp_path_factory):
+def much_memory(request, tmp_path_factory):
     """Lets one worker at a time run a test that takes some 10 GB."""
+    if request.node.get_closest_marker("gpu") and torch.cuda.mem_get_info()[1] < 14 * 2**30:
+        pytest.skip("needs a GPU with 16 GB")
     with open(tmp_path_factory.getbasetemp().parent / "ioattn-memory.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

@@ -18,7 +18,7 @@ from ioattn import _core
 
 DTYPES = {
     "cpu": [torch.float16, torch.bfloat16, torch.float32, torch.float64],
-    "cuda": [torch.float16, torch.bfloat16],
+    "cuda": [torch.float16, torch.bfloat16, torch.float32],
 }
 
 # The (dim, v_dim) of each of a GPU's tile shapes.

@@ -34,6 +34,28 @@ class Options:
     alibi_slopes: torch.Tensor | None = None
     softcap: float | None = None
     sinks: torch.Tensor | None = None
+    allow_tf32: bool = False  # Float32 products then round their operands, on any device.
+
+
+def to_tf32(tensor):
+    """Rounds float32 to 10 bits of fraction, with ties away from zero."""
+    return ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+
+
+class Tf32Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        return to_tf32(a) @ to_tf32(b)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        a, b, gradient = map(to_tf32, (*ctx.saved_tensors, gradient))
+        return gradient @ b.mT, a.mT @ gradient
+
+
+def product(a, b, options):
+    return Tf32Product.apply(a, b) if options.allow_tf32 and a.dtype == torch.float32 else a @ b
 
 
 def per_sequence(rule, q, k, options, dtype=torch.bool):
@@ -115,7 +137,7 @@ def scores(q, k, options):
     def bias(entries, queries, keys):
         return part_of(options.bias.to(wide), entries, queries, keys)
 
-    s = q.transpose(1, 2) @ for_each_query_head(k, q.shape[2]).mT * scale
+    s = product(q.transpose(1, 2), for_each_query_head(k, q.shape[2]).mT, options) * scale
     if options.softcap is not None:
         s = options.softcap * (s.to(wide) / options.softcap).tanh()
     if options.alibi_slopes is not None:
@@ -158,7 +180,7 @@ def softmax(q, k, options, centred=False):
 def attention(q, k, v, options, centred=False):
     """The output and the LSE."""
     weights, lse = softmax(q, k, options, centred)
-    return (weights @ for_each_query_head(v, q.shape[2])).transpose(1, 2), lse
+    return product(weights, for_each_query_head(v, q.shape[2]), options).transpose(1, 2), lse
 
 
 def merge(outs, lses):

@@ -41,7 +41,7 @@ def test_gradcheck_with_empty_rows():
 def test_output_is_the_same_with_and_without_lse_or_autograd(device, dtype):
     inputs = random_inputs(Shape(), device, dtype)
     expected = run(inputs)
-    assert_identical([ioattn.attention(*inputs[:3], allow_tf32=True)], expected)
+    assert_identical([ioattn.attention(*inputs[:3])], expected)
     assert_identical([ioattn.attention(*leaves(inputs))], expected)
     with torch.inference_mode():
         assert_identical(ioattn.attention(*inputs[:3], return_lse=True), expected)

@@ -221,14 +221,17 @@ std::vector<Backend> cpu_backends() {
 
 std::vector<Backend> all_backends() {
   std::vector<Backend> backends = cpu_backends();
-  for (const DType dtype : {DType::float16, DType::bfloat16}) backends.push_back({"gpu", dtype});
+  for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32}) {
+    backends.push_back({"gpu", dtype});
+  }
   return backends;
 }
 
 void BackendTest::SetUp() {
   if (on_gpu()) {
     static const std::vector<GpuInfo> gpus = system_info().gpus;
-    if (gpus.empty() || gpus[0].backend.empty()) GTEST_SKIP() << "no GPU that ioattn serves";
+    // Not by its back end, lest a mistyped IOATTN_FAMILY skip every test.
+    if (gpus.empty() || gpus[0].architecture < 75) GTEST_SKIP() << "no GPU that ioattn serves";
     return;
   }
   isa_.emplace("IOATTN_CPU_ISA", GetParam().name);

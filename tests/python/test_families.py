@@ -1,0 +1,71 @@
+"""IOATTN_FAMILY, so that one run on a Hopper card touches each path of the mma family."""
+
+import pytest
+import torch
+
+from accuracy import check
+from cases import EVERYTHING, case
+from harness import DTYPES, Shape, random_inputs, run
+from ioattn import _core
+
+#: The compute capability, and the kilobytes of shared memory, that each path needs of a card.
+NEEDS = {
+    "mma_sm75": ((7, 5), 64),
+    "mma_sm80": ((8, 0), 163),
+    "mma_sm86": ((8, 0), 99),
+    "mma": ((7, 5), 0),
+}
+SHAPE = Shape(queries=211, keys=333, heads=4, kv_heads=2)
+
+
+@pytest.fixture
+def family(request, monkeypatch):
+    capability, kilobytes = NEEDS[request.param]
+    card = torch.cuda.get_device_properties(0)
+    if (
+        card.major,
+        card.minor,
+    ) < capability or card.shared_memory_per_block_optin < kilobytes << 10:
+        pytest.skip(f"{card.name} cannot run {request.param}")
+    monkeypatch.setenv("IOATTN_FAMILY", request.param)
+    assert _core.system_info().gpus[0].backend == request.param
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+@pytest.mark.parametrize("precision", DTYPES["cuda"], ids=str)
+@pytest.mark.parametrize("family", NEEDS, indirect=True)
+def test_head_dims(family, precision, dim):
+    inputs = random_inputs(SHAPE._replace(dim=dim), "cuda", precision, dlse=True)
+    for causal in (False, True):
+        check(inputs, causal=causal)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [
+        ("mma_sm75", torch.float16),
+        ("mma_sm80", torch.bfloat16),
+        ("mma_sm86", torch.float32),
+        ("mma", torch.bfloat16),
+    ],
+    indirect=["family"],
+    ids=str,
+)
+def test_all_options(family, precision):
+    inputs, options = case(EVERYTHING[1], SHAPE._replace(dim=128), "cuda", precision)
+    check(inputs, causal=True, deterministic=True, **options)
+
+
+def test_only_a_gpu_reads_the_variable_and_at_every_call(device, monkeypatch):
+    inputs = random_inputs(Shape(queries=20, keys=30), device)
+    out = run(inputs).out
+    with monkeypatch.context() as patch:
+        patch.setenv("IOATTN_FAMILY", "mma_sm70")
+        if device == "cuda":
+            with pytest.raises(ValueError, match=r"^IOATTN_FAMILY is"):
+                run(inputs)
+        else:
+            run(inputs)
+    assert torch.equal(run(inputs).out, out)
