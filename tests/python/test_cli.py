@@ -11,7 +11,7 @@ import torch
 
 import ioattn
 from ioattn import _core
-from ioattn.cli import contest, main, peers
+from ioattn.cli import contest, demo, machine, main, peers
 from ioattn.cli.errors import DeviceFaultError
 from ioattn.cli.results import Cell, Outcome, Results
 
@@ -42,13 +42,18 @@ def bench(cli, tmp_path):
 
 
 @pytest.fixture
-def unserved_gpu(monkeypatch):
+def pretend_gpu(monkeypatch):
     real = _core.system_info()
     fields = {name: getattr(real, name) for name in dir(real) if not name.startswith("_")}
-    gpu = SimpleNamespace(
-        name="Tesla K80", architecture=37, multiprocessors=13, memory_bytes=12 << 30, backend=""
-    )
-    monkeypatch.setattr(_core, "system_info", lambda: SimpleNamespace(**fields | {"gpus": [gpu]}))
+
+    def pretend(name, architecture, backend, gigabytes=12):
+        gpu = SimpleNamespace(name=name, architecture=architecture, backend=backend)
+        gpu.multiprocessors, gpu.memory_bytes = 13, gigabytes << 30
+        system = SimpleNamespace(**fields | {"gpus": [gpu]})
+        monkeypatch.setattr(_core, "system_info", lambda: system)
+        return torch.device("cuda", 0)
+
+    return pretend
 
 
 def test_module_prints_the_version():
@@ -64,7 +69,8 @@ def test_info_names_the_back_end_the_compiler_and_the_cache(cli):
     assert (system.cache_directory or "in memory only") in done.out
 
 
-def test_a_gpu_that_is_not_served_is_named(cli, unserved_gpu):
+def test_a_gpu_that_is_not_served_is_named(cli, pretend_gpu):
+    pretend_gpu("Tesla K80", 37, "")
     assert re.search(r"GPU 0 +Tesla K80, sm_37.*12 GiB; back end: none", cli("info").out)
     done = cli("demo")
     assert done.status == 0
@@ -72,6 +78,25 @@ def test_a_gpu_that_is_not_served_is_named(cli, unserved_gpu):
     done = cli("demo", "--device", "cuda")
     assert done.status == 2
     assert "no back end for Tesla K80" in done.err
+
+
+def test_the_back_end_is_named_for_the_dtype_the_dims_and_the_override(
+    cli, pretend_gpu, monkeypatch
+):
+    gpu = pretend_gpu("H100", 90, "hopper")
+    assert "back end: hopper, and mma for float32" in cli("info").out
+    assert machine.backend(gpu, None, None) == "hopper"
+    assert machine.backend(gpu, torch.float32, None) == machine.backend(gpu, None, [512]) == "mma"
+    assert machine.backend(gpu, None, [256, 257]) == "hopper, and mma above dim 256"
+    monkeypatch.setenv("IOATTN_FAMILY", "mma_sm86")
+    gpu = pretend_gpu("H100", 90, "mma_sm86")
+    assert machine.backend(gpu, torch.float32, [64, 512]) == "mma_sm86"
+    assert re.search(r"back end: mma_sm86\nOverride +IOATTN_FAMILY=mma_sm86", cli("info").out)
+
+
+def test_demo_suits_a_small_turing_card(pretend_gpu):
+    gpu = pretend_gpu("RTX 2060", 75, "mma", gigabytes=6)
+    assert demo.problem_for(gpu) == ((2, 4096, 4, 64), torch.float16)
 
 
 def test_demo_shows_small_errors_and_less_memory(cli, device):
@@ -86,12 +111,14 @@ def test_demo_shows_small_errors_and_less_memory(cli, device):
 
 
 def test_bench_checks_times_saves_and_plots(bench, cli, tmp_path, device):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("these peers need Ampere")
     names = ["cuDNN", "FA2"] if device == "cuda" else ["SDPA", "unfused"]
-    done = bench("--device", device, "--lengths", 512, "--peers", *names)
+    done = bench("--device", device, "--lengths", 256, "--peers", *names)
     assert done.status == 0, done.out
     forward, backward = done.cells
     work = forward.outcomes["ioattn"].work
-    assert work == 4 * 512 * (16384 * 2048 if device == "cuda" else 2048 * 256) / 2
+    assert work == 4 * 256 * (16384 * 2048 if device == "cuda" else 4096 * 256) / 2
     assert backward.outcomes["ioattn"].work == 2.5 * work
     for cell, checked in ((forward, ["out"]), (backward, ["dq", "dk", "dv"])):
         assert list(cell.outcomes) == ["ioattn", *names]
@@ -102,6 +129,19 @@ def test_bench_checks_times_saves_and_plots(bench, cli, tmp_path, device):
     assert f"PyTorch {torch.__version__}" in done.out
     assert (tmp_path / "dense.png").read_bytes().startswith(b"\x89PNG")
     assert cli("report", tmp_path / "dense.json").out == done.out
+
+
+def test_bench_in_float32_records_the_override_and_the_back_end(
+    bench, tmp_path, monkeypatch, device
+):
+    name, value = ("IOATTN_FAMILY", "mma") if device == "cuda" else ("IOATTN_CPU_ISA", "baseline")
+    monkeypatch.setenv(name, value)
+    done = bench("--device", device, "--dtype", "fp32", "--peers")
+    assert done.status == 0, done.out
+    assert all(max(cell.outcomes["ioattn"].errors.values()) < 2e-6 for cell in done.cells)
+    assert f"Command: `{name}={value} ioattn bench --suite dense" in done.out
+    assert f"; back end: {value};" in done.out
+    assert Results.load(tmp_path / "dense.json").backend == value
 
 
 def test_a_wrong_result_is_not_timed_and_fails_the_command(bench, cli, monkeypatch):
@@ -141,7 +181,8 @@ def test_an_interrupted_run_keeps_its_results(bench, monkeypatch):
     assert "Incomplete: 2 of 4 cells" in done.out
 
 
-def test_each_suite_records_its_own_command_without_the_output_folder(bench, tmp_path):
+def test_each_suite_records_its_own_command_without_the_output_folder(bench, tmp_path, monkeypatch):
+    monkeypatch.delenv("IOATTN_CPU_ISA", raising=False)
     done = bench("--suite", "packed", "dense", "--peers", "sdpa", "dense", f"--out={tmp_path}")
     assert done.status == 0
     flags = "--peers sdpa dense --dims 64 --lengths 64 --device cpu --causal"
@@ -198,7 +239,7 @@ def test_report_computes_rates_and_ratios(cli, tmp_path):
     path = tmp_path / "saved.json"
     Results("T", "Card", {}, "c", "TFLOP/s", 1e12, ["cuDNN", "FA3"], {}, 2, cells).save(path)
     saved = json.loads(path.read_text())
-    del saved["notes"]
+    del saved["notes"], saved["backend"]
     for each in saved["cells"]:
         each["work"] = 4e11
         for outcome in each["outcomes"].values():

@@ -12,7 +12,7 @@ import ioattn
 from ioattn.cli import flex, main
 from ioattn.cli.contest import contest
 from ioattn.cli.results import Results
-from ioattn.cli.suites import Selection, dropout, load_suite, packed, sparse
+from ioattn.cli.suites import Selection, dropout, load_suite, packed, sparse, suite_names
 
 CPU = torch.device("cpu")
 
@@ -34,7 +34,7 @@ def outcome_of(contender):
 @pytest.mark.parametrize(
     ("suite", "length", "cells", "summaries"),
     [
-        ("dropout", 64, 3, ["Forward+backward, ms", "vs the fastest peer: geo", "vs unfused: geo"]),
+        ("dropout", 64, 1, ["Forward+backward, ms", "vs the fastest peer: geo", "vs unfused: geo"]),
         ("sparse", 2100, 4, ["Backward, GFLOP/s", "vs SDPA: geo"]),
         ("butterfly", 1000, 2, ["Forward, ms", "vs dense: geo", "peak memory vs dense: at most"]),
         ("packed", 100, 4, ["Forward, GFLOP/s", "vs dense: geo"]),
@@ -100,6 +100,15 @@ def test_flex_gets_the_same_blocks_and_all_are_full(density):
     assert torch.equal(mask.to_dense().bool(), layout[None, None])
     assert not mask.kv_num_blocks.any()
     assert torch.equal(mask.full_q_num_blocks[0, 0].long(), layout.sum(0))
+
+
+def test_float32_on_a_gpu_has_only_peers_that_take_it():
+    selection = Selection(torch.device("cuda"), torch.float32)
+    dense = load_suite("dense", selection)
+    assert dense.peers == ["efficient"]
+    assert {case["length"] for case in dense.cases} == {512, 1024, 4096}
+    for name in suite_names():
+        assert not {"cuDNN", "FA2", "FA3"} & set(load_suite(name, selection).peers), name
 
 
 def test_sparse_work_counts_visible_scores_and_a_ragged_edge():

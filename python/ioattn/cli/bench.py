@@ -49,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=list(PASS_WORK),
         metavar="PASS",
-        help="any of %(choices)s (default: the first two; for dropout, all)",
+        help="any of %(choices)s "
+        "(default: the first two; for dropout, all, and on the CPU the last)",
     )
     add("--dims", nargs="+", type=_at_least(1), metavar="DIM", help="head dims")
     add("--lengths", nargs="+", type=_at_least(2), metavar="LENGTH", help="sequence lengths")
@@ -75,6 +76,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device = machine.choose_device(args.device)
+    # Some containers turn TF32 on, which would slacken the check and speed up the peers.
+    torch.set_float32_matmul_precision("highest")
     dims, lengths = _unique(args.dims), _unique(args.lengths)
     selection = Selection(device, DTYPES.get(args.dtype), dims, lengths, args.causal)
     suites = {name: load_suite(name, selection) for name in args.suite}
@@ -112,7 +115,7 @@ def _plan(name: str, suite: Suite, args: argparse.Namespace, device: torch.devic
         title=suite.title,
         device=machine.device_name(device),
         versions=machine.versions(device),
-        command=shlex.join(_command([name], args)),
+        command=" ".join([*machine.override(device.type), shlex.join(_command([name], args))]),
         unit=MS if suite.times else rate,
         work_per_unit=work_per_unit,
         peers=peers,
@@ -120,6 +123,7 @@ def _plan(name: str, suite: Suite, args: argparse.Namespace, device: torch.devic
         planned_cells=len(suite.cases) * len(_passes(suite, args)),
         versus=list(suite.versus),
         notes=list(suite.notes),
+        backend=machine.backend(device, DTYPES.get(args.dtype), args.dims),
     )
 
 

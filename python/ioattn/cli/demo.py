@@ -5,13 +5,13 @@ import sys
 
 import torch
 
+from ioattn import _core
 from ioattn.cli import machine
 from ioattn.cli.contest import contest
 from ioattn.cli.report import table
 from ioattn.cli.suites import dense
+from ioattn.cli.trial import Shape
 
-#: (batch, length, heads, dim) and dtype, for each kind of device.
-PROBLEMS = {"cuda": ((2, 4096, 16, 64), torch.bfloat16), "cpu": ((1, 2048, 2, 64), torch.float32)}
 TITLES = {"ioattn": "ioattn", "unfused": "standard"}
 
 
@@ -19,13 +19,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     machine.add_device_argument(parser)
 
 
+def problem_for(device: torch.device) -> tuple[Shape, torch.dtype]:
+    if device.type == "cpu":
+        return (1, 2048, 2, 64), torch.float32
+    gpu = _core.system_info().gpus[device.index]
+    heads = 16 if gpu.memory_bytes > 10 * 2**30 else 4  # Standard attention takes 4 GiB for 16.
+    # Turing's tensor cores have no bfloat16.
+    turing = gpu.architecture < 80 or gpu.backend == "mma_sm75"
+    return (2, 4096, heads, 64), torch.float16 if turing else torch.bfloat16
+
+
 def run(args: argparse.Namespace) -> int:
     device = machine.choose_device(args.device)
-    shape, dtype = PROBLEMS[device.type]
+    shape, dtype = problem_for(device)
     batch, length, heads, dim = shape
     print(
         f"Causal attention in {str(dtype).removeprefix('torch.')}: batch {batch}, length {length}, "
-        f"{heads} heads of {dim}, on {machine.device_name(device)}\n",
+        f"{heads} heads of {dim}, on {machine.device_name(device)}; "
+        f"back end: {machine.backend(device, dtype, [dim])}\n",
         flush=True,
     )
     contenders = dense.contenders(shape, True, dtype, device)

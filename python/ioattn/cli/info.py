@@ -5,7 +5,7 @@ import argparse
 import torch
 
 from ioattn import _core
-from ioattn.cli.machine import cpu_name
+from ioattn.cli.machine import WIDEST_HOPPER_DIM, cpu_name, override
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,12 +20,17 @@ def run(args: argparse.Namespace) -> int:
         "CPU": f"{cpu_name()}, {system.cpu_threads} threads; back end: {system.cpu_backend}",
     }
     for index, gpu in enumerate(system.gpus):
+        backend = gpu.backend or "none serves it"
+        if backend == "hopper":
+            backend += f", and mma for float32 or above dim {WIDEST_HOPPER_DIM}"
         lines[f"GPU {index}"] = (
             f"{gpu.name}, sm_{gpu.architecture}, {gpu.multiprocessors} multiprocessors, "
-            f"{gpu.memory_bytes / 2**30:.0f} GiB; back end: {gpu.backend or 'none serves it'}"
+            f"{gpu.memory_bytes / 2**30:.0f} GiB; back end: {backend}"
         )
     if not system.gpus:
         lines["GPU"] = "none"
+    if overrides := override("cuda") + override("cpu"):
+        lines["Override"] = " ".join(overrides)
     lines["Driver"] = system.driver_problem or f"CUDA {system.driver_version}"
     lines["Compiler"] = (
         system.compiler_problem or f"NVRTC {system.compiler_version} ({system.compiler_path})"

@@ -1,9 +1,12 @@
 """Chooses the device to run on, and names it and the software around it."""
 
 import argparse
+import os
 import platform
 import re
+import shlex
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +15,10 @@ import torch
 
 from ioattn import _core
 from ioattn.cli.errors import UsageError
+
+#: The environment variable that chooses the back end, on each kind of device.
+OVERRIDES = {"cuda": "IOATTN_FAMILY", "cpu": "IOATTN_CPU_ISA"}
+WIDEST_HOPPER_DIM = 256
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +37,7 @@ def choose_device(wanted: str | None) -> torch.device:
         obstacle = system.driver_problem or "no GPU was found"
     elif not served:
         names = ", ".join(f"{gpu.name} (sm_{gpu.architecture})" for gpu in system.gpus)
-        obstacle = f"ioattn has no back end for {names}"
+        obstacle = " under ".join([f"ioattn has no back end for {names}", *override("cuda")])
     elif not torch.cuda.is_available():
         obstacle = f"PyTorch {torch.__version__} cannot use CUDA"
     elif system.compiler_problem:
@@ -43,6 +50,24 @@ def choose_device(wanted: str | None) -> torch.device:
     if system.gpus or torch.cuda.is_available():
         print(f"Running on the CPU: {obstacle}", file=sys.stderr)
     return torch.device("cpu")
+
+
+def override(device_type: str) -> list[str]:
+    """The variable's assignment, as a shell takes it before a command, if it is set."""
+    name = OVERRIDES[device_type]
+    return [f"{name}={shlex.quote(value)}"] if (value := os.environ.get(name)) else []
+
+
+def backend(device: torch.device, dtype: torch.dtype | None, dims: Sequence[int] | None) -> str:
+    """The back end that runs these dims. `None` stands for a GPU's 16 bits, or its usual dims."""
+    system = _core.system_info()
+    if device.type == "cpu":
+        return system.cpu_backend
+    family = system.gpus[device.index].backend
+    narrow = [dim <= WIDEST_HOPPER_DIM and dtype is not torch.float32 for dim in dims or [64]]
+    if family != "hopper" or all(narrow):
+        return family
+    return f"hopper, and mma above dim {WIDEST_HOPPER_DIM}" if any(narrow) else "mma"
 
 
 def cpu_name() -> str:

@@ -64,6 +64,7 @@ class Results:
     cells: list[Cell] = field(default_factory=list)
     versus: list[str] = field(default_factory=list)  #: See Suite.versus.
     notes: list[str] = field(default_factory=list)  #: See Suite.notes.
+    backend: str = ""  #: ioattn's.
 
     @property
     def contenders(self) -> list[str]:
@@ -71,7 +72,8 @@ class Results:
 
     @property
     def setting(self) -> str:
-        return f"{self.device}; " + ", ".join(" ".join(item) for item in self.versions.items())
+        device = f"{self.device}; back end: {self.backend}" if self.backend else self.device
+        return f"{device}; " + ", ".join(" ".join(item) for item in self.versions.items())
 
     def by_pass(self) -> dict[str, list[Cell]]:
         passes: dict[str, list[Cell]] = {}

@@ -11,6 +11,8 @@ from ioattn.cli.errors import UsageError
 from ioattn.cli.results import Case
 from ioattn.cli.trial import Contender, Shape
 
+ONLY_16_BITS = ("cuDNN", "FA3", "FA2")  #: These peers take no float32.
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -48,9 +50,11 @@ class Selection:
 
     def grid(self, defaults: Mapping[str, Grid]) -> Grid:
         grid = defaults[self.device.type]
+        dtype = self.dtype or grid.dtype
         return replace(
             grid,
-            dtype=self.dtype or grid.dtype,
+            dtype=dtype,
+            peers=[peer for peer in grid.peers if dtype.itemsize == 2 or peer not in ONLY_16_BITS],
             dims=self.dims or grid.dims,
             lengths=self.lengths or grid.lengths,
         )

@@ -1,5 +1,6 @@
 """Dense self-attention over head dims, masks and lengths, at a fixed number of tokens."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -17,12 +18,16 @@ from ioattn.cli.trial import Contender, Shape, random_trial
 GPU_PEERS = ("cuDNN", "FA3", "FA2", "unfused")
 GRIDS = {
     "cuda": Grid(16384, 2048, (64, 128, 256), (512, 1024, 4096, 16384), torch.bfloat16, GPU_PEERS),
-    "cpu": Grid(2048, 256, (64, 128), (512, 1024, 2048), torch.float32, ("SDPA", "unfused")),
+    "cpu": Grid(4096, 256, (64, 128), (512, 1024, 2048, 4096), torch.float32, ("SDPA", "unfused")),
+}
+# A GPU is some ten times slower in float32, so the longest length would take minutes.
+FLOAT32_GRIDS = GRIDS | {
+    "cuda": replace(GRIDS["cuda"], lengths=(512, 1024, 4096), peers=("efficient",))
 }
 
 
 def suite(selection: Selection) -> Suite:
-    grid = selection.grid(GRIDS)
+    grid = selection.grid(FLOAT32_GRIDS if selection.dtype is torch.float32 else GRIDS)
     cells = product(grid.dims, selection.masks, grid.lengths)
 
     def build(case: Case) -> dict[str, Contender]:
@@ -51,6 +56,7 @@ def contenders(
         "cuDNN": enter(partial(peers.sdpa, SDPBackend.CUDNN_ATTENTION, is_causal=causal)),
         "FA3": enter(partial(peers.fa3, causal=causal)),
         "FA2": flash,
+        "efficient": enter(partial(peers.sdpa, SDPBackend.EFFICIENT_ATTENTION, is_causal=causal)),
         "SDPA": flash,  # On the CPU, this back end is PyTorch's own fused kernel.
         "unfused": enter(partial(peers.unfused, causal=causal)),
     }

@@ -23,14 +23,14 @@ SHORTEST = 64  # Shorter rows drop too few weights for the statistical check.
 GPU_PEERS = ("cuDNN", "FA2", "efficient", "unfused")
 GRIDS = {
     "cuda": Grid(65536, 1024, (64,), (512, 1024, 2048, 4096), torch.float16, GPU_PEERS),
-    "cpu": Grid(2048, 256, (64,), (256, 512), torch.float32, ("SDPA", "unfused")),
+    "cpu": Grid(4096, 256, (64, 128), (512, 1024, 2048, 4096), torch.float32, ("SDPA", "unfused")),
 }
 
 
 def suite(selection: Selection) -> Suite:
     selection.refuse_causal("dropout")
     selection.refuse_shorter("dropout", SHORTEST)
-    grid = selection.grid(GRIDS)
+    grid, on_cpu = selection.grid(GRIDS), selection.device.type == "cpu"
 
     def build(case: Case) -> dict[str, Contender]:
         shape = grid.shape(int(case["length"]), int(case["head dim"]))
@@ -41,8 +41,8 @@ def suite(selection: Selection) -> Suite:
         cases=[{"head dim": dim, "length": n} for dim, n in product(grid.dims, grid.lengths)],
         peers=grid.peers,
         build=build,
-        passes=list(PASS_WORK),
-        versus=(FASTEST, "unfused"),
+        passes=["forward+backward"] if on_cpu else list(PASS_WORK),
+        versus=("SDPA" if on_cpu else FASTEST, "unfused"),
         times=True,
     )
 
