@@ -3,6 +3,7 @@
 #pragma clang system_header
 
 #define __CUDACC_RTC__ 1
+#define IOATTN_CODE_PATH 90
 #define __device__ __attribute__((device))
 #define __global__ __attribute__((global))
 #define __shared__ __attribute__((shared))
@@ -20,6 +21,8 @@ using size_t = decltype(sizeof(0));
 float __uint_as_float(unsigned x);
 int __popc(unsigned x);
 int __clz(int x);
-float __expf(float x);
-float __logf(float x);
+unsigned __float_as_uint(float x);
+float expf(float x);
+float logf(float x);
+float tanhf(float x);
 size_t __cvta_generic_to_shared(const void* pointer);

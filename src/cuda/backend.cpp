@@ -6,25 +6,19 @@
 #include <stdexcept>
 #include <type_traits>
 
-#include "cuda/hopper/backward.h"
-#include "cuda/hopper/forward.h"
+#include "cuda/backward.h"
+#include "cuda/forward.h"
 #include "cuda/merge.h"
 
 namespace ioattn::cuda {
 namespace {
 
 const Gpu& gpu_serving(const Problem& problem) {
-  if (size_of(problem.dtype) != 2) {
-    throw std::invalid_argument("q has dtype " + to_string(problem.dtype) +
-                                "; on a GPU it must be float16 or bfloat16");
+  if (problem.dtype == DType::float64) {
+    throw std::invalid_argument(
+        "q has dtype float64; on a GPU it must be float16, bfloat16 or float32");
   }
-  const Gpu& device = gpu(problem.device.index);
-  if (family_of(device.architecture).empty()) {
-    throw std::invalid_argument("q is on " + to_string(problem.device) + ", " + device.name +
-                                " (sm_" + std::to_string(device.architecture) +
-                                "); the GPU kernels need Hopper (sm_90)");
-  }
-  return device;
+  return gpu(problem.device.index);
 }
 
 /// Without keys there are no scores, but sinks still make an LSE.
@@ -68,17 +62,18 @@ void fill_without_scores(const BackwardCall& call, const Queue& queue) {
 /// The GPU's context is current while it lives.
 struct OpenQueue : Queue {
   OpenQueue(const Gpu& gpu, Stream stream)
-      : Queue{gpu, static_cast<CUstream>(stream)}, context(gpu) {}
+      : Queue{gpu, target_of(gpu), static_cast<CUstream>(stream)}, context(gpu) {}
   ContextGuard context;
 };
 
 template <class Plan, class Call>
 std::size_t measure(const Call& call) {
   const Gpu& device = gpu_serving(call.problem);
+  const Target target = target_of(device);
   if (!needs_kernels(call.problem)) return 0;
   Arena arena;
   const Call planned = with_a_key(call, arena);
-  const Plan plan(planned, device, arena);
+  const Plan plan(planned, device, target, arena);
   return arena.bytes();
 }
 
@@ -89,23 +84,21 @@ void execute(const Call& call, Workspace workspace, Stream stream) {
   if (!needs_kernels(call.problem)) return;
   Arena arena(workspace.data);
   const Call planned = with_a_key(call, arena);
-  Plan(planned, queue.gpu, arena).run(queue);
+  Plan(planned, queue.gpu, queue.target, arena).run(queue);
 }
 
 }  // namespace
 
-std::string family_of(int architecture) { return architecture == 90 ? "hopper" : ""; }
+std::size_t workspace_size(const ForwardCall& call) { return measure<ForwardPlan>(call); }
 
-std::size_t workspace_size(const ForwardCall& call) { return measure<hopper::ForwardPlan>(call); }
-
-std::size_t workspace_size(const BackwardCall& call) { return measure<hopper::BackwardPlan>(call); }
+std::size_t workspace_size(const BackwardCall& call) { return measure<BackwardPlan>(call); }
 
 void run(const ForwardCall& call, Workspace workspace, Stream stream) {
-  execute<hopper::ForwardPlan>(call, workspace, stream);
+  execute<ForwardPlan>(call, workspace, stream);
 }
 
 void run(const BackwardCall& call, Workspace workspace, Stream stream) {
-  execute<hopper::BackwardPlan>(call, workspace, stream);
+  execute<BackwardPlan>(call, workspace, stream);
 }
 
 std::size_t workspace_size(const MergeCall& call) {

@@ -28,9 +28,6 @@ void run(const FillCall& call, Stream stream);
 /// Waits for the stream.
 std::vector<i64> read_back(const rules::Integers& values, int count, Device device, Stream stream);
 
-/// The name of the kernel family for an architecture such as 90; empty if there is none.
-std::string family_of(int architecture);
-
 /// Fills in the fields for GPUs, driver, compiler and cache.
 void describe(SystemInfo& info);
 

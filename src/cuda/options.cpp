@@ -4,6 +4,19 @@
 
 namespace ioattn::cuda {
 
+Operands operands_of(const Problem& problem, int multiple) {
+  return {.element = element_of(problem.dtype),
+          .dim = round_up(problem.dim, multiple),
+          .v_dim = round_up(problem.v_dim, multiple),
+          .features = features_of(problem)};
+}
+
+Operands backward_operands_of(const Problem& problem, int multiple) {
+  Operands operands = operands_of(problem, multiple);
+  operands.features.sinks = 0;  // They reach the gradients through the LSE alone.
+  return operands;
+}
+
 Features features_of(const Problem& problem) {
   const auto flag = [](bool on) { return on ? 1 : 0; };
   const rules::ScoreChanges& changes = problem.changes;
@@ -15,14 +28,17 @@ Features features_of(const Problem& problem) {
           .alibi = flag(changes.slopes.on()),
           .softcap = flag(changes.softcap != 0),
           .sinks = flag(problem.sinks.on()),
-          // With a bias, one kernel serves both training, which keeps the rest, and inference.
-          .lse_rest = flag(problem.has_lse_rest || changes.bias.on())};
+          // Where training keeps the rest, one kernel serves inference too.
+          .lse_rest =
+              flag(problem.has_lse_rest || changes.bias.on() || problem.dtype == DType::float32)};
 }
+
+namespace {
 
 ScoreParams score_params(const Problem& problem) {
   const rules::ScoreChanges& changes = problem.changes;
   const double factor = changes.softcap != 0 ? changes.softcap : problem.scale;
-  const bool divides_safely = 1e-6 <= factor && factor <= 1e6;
+  const bool divides_safely = 1e-6 <= factor && factor <= 1e6 && problem.dtype != DType::float32;
   const bool scales_first = changes.bias.on() || (changes.slopes.on() && !divides_safely);
   const double scale = scales_first ? 1 : factor;
   return {.softcap = rules::Softcap<float>::of(changes.softcap, problem.scale),
@@ -32,6 +48,16 @@ ScoreParams score_params(const Problem& problem) {
           .scale = static_cast<float>(scale),
           .inverse_scale = static_cast<float>(divides_safely ? 1 / scale : 1),
           .rate = static_cast<float>(scale * kLog2E)};
+}
+
+}  // namespace
+
+Weighting weighting_of(const Problem& problem) {
+  return {.sequences = problem.sequences,
+          .scores = score_params(problem),
+          .dropout = problem.dropout,
+          .dropout_gain = static_cast<float>(problem.dropout_gain),
+          .group = problem.group()};
 }
 
 rules::SideMasks take_masks(const Problem& problem, Side side, Arena& arena) {

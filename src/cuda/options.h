@@ -9,7 +9,11 @@ namespace ioattn::cuda {
 
 Features features_of(const Problem& problem);
 
-ScoreParams score_params(const Problem& problem);
+/// With the dims rounded up to a `multiple`.
+Operands operands_of(const Problem& problem, int multiple);
+Operands backward_operands_of(const Problem& problem, int multiple);
+
+Weighting weighting_of(const Problem& problem);
 
 /// The masks as seen from `side`, with room for the dense one's bits.
 rules::SideMasks take_masks(const Problem& problem, Side side, Arena& arena);

@@ -6,10 +6,9 @@
 #include <string>
 #include <type_traits>
 
-#include "cuda/device/params.h"
+#include "cuda/device/passes.h"
 #include "cuda/runtime/compiler.h"
-#include "cuda/runtime/driver.h"
-#include "ioattn/tensor.h"
+#include "cuda/target.h"
 
 namespace ioattn::cuda {
 
@@ -20,8 +19,8 @@ struct Stub {
   std::string template_arguments;
   std::string params;  ///< The type of its one parameter.
   int threads = 0;
-  bool fills_multiprocessor = false;  ///< Only one block need fit, so it may take every register.
-  std::string architecture;
+  bool takes_all_registers = false;  ///< As many as one block can have.
+  Architecture architecture = {};
 };
 
 KernelSource source_of(const Stub& stub);
@@ -29,7 +28,7 @@ KernelSource source_of(const Stub& stub);
 /// "type{1, 2}"
 std::string spell(const char* type, std::initializer_list<int> fields);
 std::string spell(Element element);
-std::string spell(const Features& on);
+std::string spell(const Operands& operands);
 
 /// For a floating dtype of up to 32 bits.
 inline Element element_of(DType dtype) {

@@ -31,7 +31,7 @@ rules::Tiling take_tiling(const Problem& problem, Side side, int tile_size, Aren
           .packed = packed ? arena.take<rules::PackedTile>(tiles) : nullptr};
 }
 
-rules::Tiling take_balanced_tiling(const Problem& problem, Side side, int tile_size, const Gpu& gpu,
+rules::Tiling take_balanced_tiling(const Problem& problem, Side side, int tile_size, int blocks,
                                    Arena& arena) {
   rules::Tiling tiling = take_tiling(problem, side, tile_size, arena);
   if (problem.sequences.packed()) return tiling;
@@ -40,7 +40,7 @@ rules::Tiling take_balanced_tiling(const Problem& problem, Side side, int tile_s
     tiling.order =
         checked_order(tiling.order.heads, strips * (rules::kStrip / tile_size), tile_size);
   }
-  tiling.order = rules::TileOrder::of(tiling.order.heads, tiling.order.tiles, gpu.multiprocessors,
+  tiling.order = rules::TileOrder::of(tiling.order.heads, tiling.order.tiles, blocks,
                                       has_equal_tiles(problem));
   // A head's bias outweighs its other tensors, and is read from memory once if its users coincide.
   const rules::Broadcast& bias = problem.changes.bias;

@@ -13,9 +13,9 @@ enum class Side : std::uint8_t { queries, keys };
 /// Head by head, each from its first tile to its last. Throws if there are too many to number.
 rules::Tiling take_tiling(const Problem& problem, Side side, int tile_size, Arena& arena);
 
-/// The same in an order that keeps all multiprocessors busy to the end. Under a block mask, ranks
+/// The same in an order that keeps all resident `blocks` busy to the end. Under a block mask, ranks
 /// cover its strips, which may reach past the tensors' rows.
-rules::Tiling take_balanced_tiling(const Problem& problem, Side side, int tile_size, const Gpu& gpu,
+rules::Tiling take_balanced_tiling(const Problem& problem, Side side, int tile_size, int blocks,
                                    Arena& arena);
 
 /// Whether all tiles are known to cost the same.

@@ -31,7 +31,20 @@ KernelSource source_of(const UtilityKernel& kernel) {
                         .template_arguments = argument,
                         .params = names.params,
                         .threads = kUtilityThreads,
-                        .architecture = "sm_" + std::to_string(kernel.architecture)});
+                        .architecture = kernel.architecture});
+}
+
+KernelSource source_of(const SideKernel& kernel) {
+  const bool before = kernel.side == SideKernel::Side::prepare;
+  return source_of(Stub{.header = before ? "backward_prepare.cuh" : "backward_finish.cuh",
+                        .scope = "ioattn::cuda",
+                        .function = before ? "prepare" : "finish",
+                        .template_arguments = spell(kernel.element) + ", " +
+                                              std::to_string(kernel.queries) + ", " +
+                                              std::to_string(kernel.width),
+                        .params = before ? "PrepareParams" : "FinishParams",
+                        .threads = side_threads(kernel.queries),
+                        .architecture = kernel.architecture});
 }
 
 void launch_utility(Utility utility, i64 threads, const void* params, const Queue& queue,
@@ -40,7 +53,7 @@ void launch_utility(Utility utility, i64 threads, const void* params, const Queu
   const i64 blocks =
       lesser(ceil_div<i64>(threads, kUtilityThreads), i64{32} * queue.gpu.multiprocessors);
   const UtilityKernel kernel = {
-      .utility = utility, .architecture = queue.gpu.architecture, .variant = variant};
+      .utility = utility, .architecture = queue.target.architecture, .variant = variant};
   launch(
       kernel_for(queue.gpu, kernel),
       {.blocks = static_cast<unsigned>(blocks), .threads = kUtilityThreads, .stream = queue.stream},

@@ -9,6 +9,7 @@ namespace ioattn::cuda {
 /// Where a call's kernels run.
 struct Queue {
   const Gpu& gpu;
+  Target target;
   CUstream stream;
 };
 
@@ -27,13 +28,27 @@ enum class Utility : int {
 
 struct UtilityKernel {
   Utility utility;
-  int architecture;
+  Architecture architecture;
   int variant = 0;  ///< The element's bytes for a copy; its Element for a reduction or a merge.
 
   bool operator<(const UtilityKernel& other) const { return precedes(*this, other); }
 };
 
+/// The kernels before and after the backward one.
+struct SideKernel {
+  enum class Side : int { prepare, finish };
+
+  Side side;
+  Architecture architecture;
+  Element element;
+  int queries;
+  int width;
+
+  bool operator<(const SideKernel& other) const { return precedes(*this, other); }
+};
+
 KernelSource source_of(const UtilityKernel& kernel);
+KernelSource source_of(const SideKernel& kernel);
 
 /// With up to `threads` threads, which stride over their work.
 void launch_utility(Utility utility, i64 threads, const void* params, const Queue& queue,

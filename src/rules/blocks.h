@@ -1,7 +1,7 @@
 // A block mask: the caller's layout, and the summary of it from which kernels pick their tiles.
 //
 // The summary has two bits for each *cell* of 64 x 64 scores, whatever the block size. Every tile
-// is made of whole cells, so one summary serves all tile shapes and back ends.
+// is made of whole cells or lies within one, so one summary serves all tile shapes and back ends.
 #pragma once
 
 #include "rules/visibility.h"
@@ -86,7 +86,7 @@ struct MaskSide {
     return row(plane(batch, head), cell_row)[word];
   }
 
-  /// The tile of `tile_size` rows, a cell's or a strip's, that comes at `rank`.
+  /// The tile that comes at `rank`, where `tile_size` divides a strip.
   [[nodiscard]] IOATTN_RULE int tile_at(i64 plane, int rank, int tile_size) const {
     const int parts = kStrip / tile_size;
     return order[plane * strips + rank / parts] * parts + rank % parts;

@@ -73,8 +73,8 @@ IOATTN_RULE u32 low_bits(int count) { return static_cast<u32>((u64{1} << count) 
 #ifdef __CUDACC_RTC__
 IOATTN_FUNCTION int count_bits(u32 x) { return __popc(x); }
 IOATTN_FUNCTION int highest_bit(u32 x) { return 31 - __clz(static_cast<int>(x)); }
-IOATTN_FUNCTION float exponential(float x) { return __expf(x); }
-IOATTN_FUNCTION float logarithm(float x) { return __logf(x); }
+IOATTN_FUNCTION float exponential(float x) { return expf(x); }
+IOATTN_FUNCTION float logarithm(float x) { return logf(x); }
 #else
 IOATTN_FUNCTION int count_bits(u32 x) { return std::popcount(x); }
 IOATTN_FUNCTION int highest_bit(u32 x) { return 31 - std::countl_zero(x); }

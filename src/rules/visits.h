@@ -5,6 +5,11 @@
 
 namespace ioattn::rules {
 
+struct Visited {
+  int tile = -1;         ///< -1 if there is none.
+  bool partial = false;  ///< A mask hides some of it.
+};
+
 /// Those of the tiles `within` that hold a visible cell. read(cell row, word) gives the cells.
 template <int kRows, int kColumns, class Read>
 class SparseTiles {
@@ -29,22 +34,39 @@ class SparseTiles {
       while (left.any != 0) {
         const int bit = highest_bit(left.any);
         left.any ^= 1U << bit;
-        visit(word * kWordTiles + bit / kColumnCells, (left.all >> bit & 1) == 0);
+        const Visited found = at(word, left, bit);
+        visit(found.tile, found.partial);
       }
     }
   }
 
+  [[nodiscard]] IOATTN_FUNCTION Visited last_before(int end) const {
+    const SparseTiles earlier(read_, row_, {within_.begin, lesser(within_.end, end)});
+    const Span words = tiles_of(earlier.within_, kWordTiles);
+    IOATTN_NO_UNROLL for (int word = words.end - 1; word >= words.begin; --word) {
+      const Cells found = earlier.tiles(word);
+      if (found.any != 0) return at(word, found, highest_bit(found.any));
+    }
+    return {};
+  }
+
  private:
-  static_assert(kRows % kCell == 0 && (kColumns == kCell || kColumns == kStrip));
-  static constexpr int kRowCells = kRows / kCell;
+  static_assert((kRows % kCell == 0 || kCell % kRows == 0) &&
+                (kColumns == kCell || kColumns == kStrip));
+  static constexpr int kRowCells = ceil_div(kRows, kCell);
   static constexpr int kColumnCells = kColumns / kCell;
   static constexpr int kWordTiles = 32 / kColumnCells;
 
+  static IOATTN_RULE Visited at(int word, Cells tiles, int bit) {
+    return {word * kWordTiles + bit / kColumnCells, (tiles.all >> bit & 1) == 0};
+  }
+
   /// A tile's bits stand where those of its first column of cells do.
   [[nodiscard]] IOATTN_RULE Cells tiles(int word) const {
-    Cells x = read_(row_ * kRowCells, word);
+    const int top = kRows < kCell ? row_ * kRows / kCell : row_ * kRowCells;
+    Cells x = read_(top, word);
     IOATTN_UNROLL for (int i = 1; i < kRowCells; ++i) {
-      const Cells below = read_(row_ * kRowCells + i, word);
+      const Cells below = read_(top + i, word);
       x = {.any = x.any | below.any, .all = x.all & below.all};
     }
     if (kColumnCells == 2)
@@ -60,6 +82,20 @@ class SparseTiles {
   Span within_;
 };
 
+/// Tiles of which `kParts` make a cell. Each counts as its cell does.
+template <int kParts, class CellTiles>
+struct NarrowTiles {
+  CellTiles cells;
+  Span within;
+
+  [[nodiscard]] IOATTN_FUNCTION Visited last_before(int end) const {
+    end = lesser(end, within.end);
+    if (end <= within.begin) return {};
+    const Visited cell = cells.last_before(ceil_div(end, kParts));
+    return {lesser(end, (cell.tile + 1) * kParts) - 1, cell.partial};
+  }
+};
+
 /// The same without a mask.
 struct AllTiles {
   Span within;
@@ -70,6 +106,11 @@ struct AllTiles {
   IOATTN_FUNCTION void for_each(Visit visit) const {
     IOATTN_NO_UNROLL for (int tile = within.end - 1; tile >= within.begin; --tile)
       visit(tile, false);
+  }
+
+  [[nodiscard]] IOATTN_RULE Visited last_before(int end) const {
+    end = lesser(end, within.end);
+    return {.tile = end > within.begin ? end - 1 : -1};
   }
 };
 
@@ -85,7 +126,12 @@ struct SideMasks {
   /// The flags say which masks are on.
   template <bool kBlocks, bool kDense, int kRows, int kColumns>
   [[nodiscard]] IOATTN_RULE auto visited(int batch, int head, int row, Span within) const {
-    if constexpr (kBlocks || kDense) {
+    if constexpr ((kBlocks || kDense) && kColumns < kCell) {
+      constexpr int kParts = kCell / kColumns;
+      auto cells =
+          visited<kBlocks, kDense, kRows, kCell>(batch, head, row, tiles_of(within, kParts));
+      return NarrowTiles<kParts, decltype(cells)>{cells, within};
+    } else if constexpr (kBlocks || kDense) {
       const auto read = [this, batch, head](int cell_row, int word) {
         constexpr Cells kAll = {.any = ~0U, .all = ~0U};
         const Cells a = kBlocks ? blocks.cells(batch, head, cell_row, word) : kAll;

@@ -52,9 +52,14 @@ struct RandomMask {
 
   /// Scores 15 apart, and the last of each side, touch every block of a tile.
   [[nodiscard]] Visits visits(int plane, Span queries, Span within, int tile_size) const {
+    // A tile within a cell counts as the cell does.
+    const auto whole_cells = [](Span span) {
+      return Span{span.begin / kCell * kCell, round_up(span.end, kCell)};
+    };
+    queries = whole_cells(queries);
     Visits visits;
     for (int tile = within.end - 1; tile >= within.begin; --tile) {
-      const Span keys = tile_span(tile, tile_size);
+      const Span keys = whole_cells(tile_span(tile, tile_size));
       bool any = false;
       bool all = true;
       for (int i = queries.begin; i < queries.end + 15; i += 15) {
@@ -85,11 +90,17 @@ void check_tiles() {
       for (const Span within : {Span{0, tiles}, some}) {
         const auto sparse =
             masks.visited<true, false, kRows, kColumns>(plane / 3, plane % 3, row, within);
+        const Visits expected = mask.visits(plane, tile_span(row, kRows), within, kColumns);
         Visits visits;
-        sparse.for_each(
-            [&](int tile, bool partly_hidden) { visits.emplace_back(tile, partly_hidden); });
-        ASSERT_EQ(visits, mask.visits(plane, tile_span(row, kRows), within, kColumns)) << trial;
-        ASSERT_EQ(sparse.count(), visits.size()) << trial;
+        for (Visited at = {kMaxLength}; (at = sparse.last_before(at.tile)).tile >= 0;)
+          visits.emplace_back(at.tile, at.partial);
+        ASSERT_EQ(visits, expected) << trial;
+        if constexpr (kColumns >= kCell) {
+          visits.clear();
+          sparse.for_each([&](int tile, bool partial) { visits.emplace_back(tile, partial); });
+          ASSERT_EQ(visits, expected) << trial;
+          ASSERT_EQ(sparse.count(), visits.size()) << trial;
+        }
       }
     }
   }
@@ -101,6 +112,8 @@ TEST(SparseTiles, MatchBruteForceInEveryShape) {
   check_tiles<128, 64>();
   check_tiles<128, 128>();
   check_tiles<192, 128>();
+  check_tiles<32, 32>();
+  check_tiles<128, 16>();
 }
 
 TEST(BlockMasks, ExpandedAxesAreSummarisedOnce) {

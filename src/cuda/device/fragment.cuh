@@ -6,8 +6,6 @@
 
 namespace ioattn::cuda {
 
-inline constexpr int kWarpRows = 16;
-
 /// The thread's row `r` (0 or 1) among its warp's.
 IOATTN_DEVICE int thread_row(int r, int lane = ptx::lane()) { return lane / 4 + 8 * r; }
 

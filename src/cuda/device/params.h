@@ -10,6 +10,11 @@ namespace ioattn::cuda {
 
 enum class Element : int { fp16, bf16, fp32 };
 
+IOATTN_RULE int bytes_of(Element element) { return element == Element::fp32 ? 4 : 2; }
+
+/// The rows of a tile that a warp holds, or of each of its bands.
+inline constexpr int kWarpRows = 16;
+
 /// A tensor whose columns are adjacent. Strides are in bytes.
 struct Rows {
   char* data = nullptr;

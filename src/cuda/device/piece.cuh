@@ -1,4 +1,4 @@
-// Eight adjacent 16-bit values of a row that is aligned to 16 bytes.
+// Sixteen adjacent bytes of a row that is aligned to as many.
 #pragma once
 
 #include "cuda/device/ptx/basic.cuh"
@@ -6,31 +6,46 @@
 namespace ioattn::cuda {
 
 struct alignas(16) Piece {
-  static constexpr int kColumns = 8;
+  static constexpr int kBytes = 16;
 
-  u32 pairs[kColumns / 2];
+  u32 words[kBytes / 4];
 
-  /// Values past the row's `columns` are not read, and count as zero.
-  static IOATTN_DEVICE Piece load(const char* row, int column, int columns) {
-    const auto* values = reinterpret_cast<const unsigned short*>(row) + column;
+  /// Only the first `bytes` are read, an even number. The others count as zero.
+  static IOATTN_DEVICE Piece load(const char* from, int bytes) {
     Piece piece = {};
-    if (column + kColumns <= columns) piece = *reinterpret_cast<const Piece*>(values);
-    if (columns % kColumns != 0 && column + kColumns > columns) {
-      IOATTN_UNROLL for (int i = 0; i < kColumns; ++i) {
-        if (column + i < columns) piece.pairs[i / 2] |= u32{values[i]} << i % 2 * 16;
+    if (bytes >= kBytes) piece = *reinterpret_cast<const Piece*>(from);
+    if (bytes % kBytes != 0 && bytes < kBytes) {
+      const auto* halves = reinterpret_cast<const unsigned short*>(from);
+      IOATTN_UNROLL for (int i = 0; i < kBytes / 2; ++i) {
+        if (2 * i < bytes) piece.words[i / 2] |= u32{halves[i]} << i % 2 * 16;
       }
     }
     return piece;
   }
 
-  /// The row must have room for all eight.
-  IOATTN_DEVICE void store(char* row, int column) const {
-    *reinterpret_cast<Piece*>(reinterpret_cast<unsigned short*>(row) + column) = *this;
+  template <Element kElement>
+  static IOATTN_DEVICE Piece of(const float* values) {
+    Piece piece;
+    IOATTN_UNROLL for (int i = 0; i < kBytes / 4; ++i) {
+      if constexpr (kElement == Element::fp32) {
+        piece.words[i] = ptx::to_bits(values[i]);
+      } else {
+        piece.words[i] = ptx::pack<kElement>(values[2 * i], values[2 * i + 1]);
+      }
+    }
+    return piece;
   }
+
+  /// The row must have room for all of it.
+  IOATTN_DEVICE void store(char* to) const { *reinterpret_cast<Piece*>(to) = *this; }
 
   template <Element kElement>
   [[nodiscard]] IOATTN_DEVICE float at(int i) const {
-    return ptx::unpack<kElement>(pairs[i / 2], i % 2);
+    if constexpr (kElement == Element::fp32) {
+      return ptx::from_bits(words[i]);
+    } else {
+      return ptx::unpack<kElement>(words[i / 2], i % 2);
+    }
   }
 };
 

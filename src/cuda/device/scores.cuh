@@ -6,10 +6,13 @@
 
 namespace ioattn::cuda {
 
+template <Element kElement>
 struct Math {
   static IOATTN_DEVICE float fma(float a, float b, float c) { return ptx::fma(a, b, c); }
   static IOATTN_DEVICE float abs(float x) { return ptx::abs(x); }
-  static IOATTN_DEVICE float tanh(float x) { return ptx::tanh(x); }
+  static IOATTN_DEVICE float tanh(float x) {
+    return kElement == Element::fp32 ? tanhf(x) : ptx::tanh(x);
+  }
 };
 
 IOATTN_RULE Element bias_element(Element inputs, Features on) {
@@ -32,7 +35,7 @@ class ScoreChanges {
   template <int kColumns>
   IOATTN_DEVICE void squash(Accumulator<kColumns>& scores) const {
     if constexpr (kOn.softcap != 0) {
-      scores.for_each([&](float& x, int, int) { x = p_.softcap.squash<Math>(x); });
+      scores.for_each([&](float& x, int, int) { x = p_.softcap.squash<Math<kElement>>(x); });
     }
   }
 
@@ -46,13 +49,14 @@ class ScoreChanges {
     const auto with_alibi = [&](float x, int r, int column) {
       // The second row has the first one's distances, 8 columns on.
       const auto across = static_cast<float>(kSign * (column - 8 * r));
-      return kOn.alibi != 0 ? alibi_.add_to<Math>(x, distance - across) : x;
+      return kOn.alibi != 0 ? alibi_.add_to<Math<kElement>>(x, distance - across) : x;
     };
     if constexpr (kOn.bias != 0) {
       IOATTN_UNROLL for (int column = 0; column < kColumns; column += 16) {
         bias(column, lane).for_each([&](float term, int r, int c) {
           float& x = scores.at(r, column / 4 + c);
-          x = rules::biased<Math>(x, p_.factor, with_alibi(term, r, column + column_offset(c)));
+          x = rules::biased<Math<kElement>>(x, p_.factor,
+                                            with_alibi(term, r, column + column_offset(c)));
         });
       }
     } else {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device/fragment.cuh"
+#include "cuda/device/numbers.cuh"
 #include "rules/total.h"
 
 namespace ioattn::cuda {
@@ -9,6 +10,10 @@ namespace ioattn::cuda {
 /// Folding a row's maximum or LSE into one multiply-add saves instructions on every score, but the
 /// offset's rounding error enters the exponent. Up to here it is about 2^-14; at 1e9 it is 2^5.
 inline constexpr float kLargestOffset = 1024;
+
+/// The weights of fp32 inputs have no room for that error at any size.
+template <Element kElement>
+inline constexpr bool kAlwaysHuge = kElement == Element::fp32;
 
 /// Among the warp's rows.
 IOATTN_DEVICE bool any_is_huge(const float (&offset)[2]) {
@@ -23,29 +28,41 @@ IOATTN_DEVICE float exact_exponent(float x, float scale, float lse, float lse_re
 }
 
 /// Weights are e^(scale * score) = 2^(rate * score), for a positive scale.
+template <Element kElement>
 class OnlineSoftmax {
  public:
-  /// Turns scores into weights relative to the largest score so far.
+  /// Takes in the next tile's largest scores.
   template <int kColumns>
-  IOATTN_DEVICE void weigh(Accumulator<kColumns>& scores, float rate) {
+  IOATTN_DEVICE void raise(Accumulator<kColumns>& scores, float rate) {
     float base[2];
-    float offset[2];
     IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
       const float top = row_max(scores, r);
       base[r] = top == -ptx::infinity() ? 0 : top;
-      offset[r] = base[r] * rate;
+      offset_[r] = base[r] * rate;
       shrink_[r] = ptx::exp2((top_[r] - base[r]) * rate);
       sum_[r] *= shrink_[r];
       top_[r] = top;
     }
-    if (any_is_huge(offset)) {
+    if (kAlwaysHuge<kElement> || any_is_huge(offset_)) {
       scores.for_each([&](float& x, int r, int) { x -= base[r]; });
-      offset[0] = offset[1] = 0;
+      offset_[0] = offset_[1] = 0;
     }
+  }
+
+  /// Turns that tile's scores into weights relative to the largest score so far.
+  template <int kColumns>
+  IOATTN_DEVICE void weigh(Accumulator<kColumns>& scores, float rate) {
+    // A tile's own sum keeps the chain of roundings short, which only fp32 would notice.
+    constexpr bool kByTile = kElement == Element::fp32;
+    float sums[2] = {0, 0};
     scores.for_each([&](float& x, int r, int) {
-      x = ptx::exp2(ptx::fma(x, rate, -offset[r]));
-      sum_[r] += x;
+      x = ptx::exp2(ptx::fma(x, rate, -offset_[r]));
+      (kByTile ? sums[r] : sum_[r]) += x;
     });
+    if constexpr (kByTile) {
+      sum_[0] += sums[0];
+      sum_[1] += sums[1];
+    }
   }
 
   /// Brings a sum over earlier weights in line with the latest ones.
@@ -72,6 +89,42 @@ class OnlineSoftmax {
   float top_[2] = {-ptx::infinity(), -ptx::infinity()};
   float sum_[2] = {0, 0};  // Over this thread's columns.
   float shrink_[2] = {0, 0};
+  float offset_[2] = {0, 0};
+};
+
+/// How the forward pass ends for a thread's two rows.
+template <Operands kOps>
+struct RowEnds {
+  static constexpr Features kOn = kOps.features;
+
+  rules::Total<float> totals[2];
+  float factors[2];  ///< They turn the sums into the output.
+
+  IOATTN_DEVICE RowEnds(const CommonForward& p, const OnlineSoftmax<kOps.element>& softmax,
+                        const rules::Sequence& sequence, int head) {
+    IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
+      totals[r] = softmax.total(r, p.scores.scale);
+      float gain = kOn.dropout != 0 ? p.dropout_gain : 1;
+      if (kOn.sinks != 0 && !sequence.outside) {
+        gain *= totals[r].join(number_of_head<kOps.element>(p.sinks, 0, head));
+      }
+      const float sum = totals[r].sum;
+      factors[r] = sum == 0                        ? 0
+                   : kOps.element == Element::fp32 ? gain / sum
+                                                   : ptx::reciprocal(sum) * gain;
+    }
+  }
+
+  /// Calls store(row of the warp, LSE, its rest), in one thread for each row.
+  template <class Store>
+  IOATTN_DEVICE void for_each_lse(Store store) const {
+    const int lane = ptx::fresh_lane();
+    const int r = lane % 4;
+    const rules::Total<float> total = {r == 0 ? totals[0].top : totals[1].top,
+                                       r == 0 ? totals[0].sum : totals[1].sum};
+    const float lse = total.lse();
+    if (r < 2) store(thread_row(r, lane), lse, total.rest(lse));
+  }
 };
 
 }  // namespace ioattn::cuda

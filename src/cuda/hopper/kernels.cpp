@@ -3,70 +3,41 @@
 namespace ioattn::cuda::hopper {
 namespace {
 
-constexpr const char* kScope = "ioattn::cuda::hopper";
-constexpr const char* kArchitecture = "sm_90a";
-
-std::string spell(const Operands& operands) {
-  return "Operands{" + cuda::spell(operands.element) + ", " + std::to_string(operands.dim) + ", " +
-         std::to_string(operands.v_dim) + ", " + cuda::spell(operands.features) + "}";
-}
-
-std::string spell(const ForwardTile& t) {
-  return cuda::spell("ForwardTile",
-                     {t.groups, t.keys, t.query_stages, t.key_stages, t.in_turns, t.holds_bias});
-}
-
-std::string spell(const BackwardTile& t) {
-  return cuda::spell("BackwardTile",
-                     {t.width, t.queries, t.keys, t.query_stages, t.key_stages, t.holds_bias});
+KernelSource instance(const Operands& operands, const std::string& function, const char* params,
+                      const std::string& more_arguments, int threads) {
+  KernelSource source = source_of(Stub{.header = "hopper/" + function + ".cuh",
+                                       .scope = "ioattn::cuda::hopper",
+                                       .function = function,
+                                       .template_arguments = spell(operands) + more_arguments,
+                                       .params = params,
+                                       .threads = threads,
+                                       .takes_all_registers = true,
+                                       .architecture = Architecture::of(kHopper)});
+  source.architecture += "a";  // With the instructions that only this architecture has.
+  return source;
 }
 
 }  // namespace
 
 KernelSource source_of(const ForwardKernel& kernel) {
-  return source_of(Stub{.header = "hopper/forward.cuh",
-                        .scope = kScope,
-                        .function = "forward",
-                        .template_arguments = spell(kernel.operands) + ", " + spell(kernel.tile),
-                        .params = "ForwardParams",
-                        .threads = kernel.tile.threads(),
-                        .fills_multiprocessor = true,
-                        .architecture = kArchitecture});
+  const ForwardTile& t = kernel.tile;
+  const std::string tile = spell(
+      "ForwardTile", {t.groups, t.keys, t.query_stages, t.key_stages, t.in_turns, t.holds_bias});
+  return instance(kernel.operands, "forward", "ForwardParams", ", " + tile, t.threads());
 }
 
 KernelSource source_of(const BackwardKernel& kernel) {
-  return source_of(Stub{.header = "hopper/backward.cuh",
-                        .scope = kScope,
-                        .function = "backward",
-                        .template_arguments = spell(kernel.operands) + ", " + spell(kernel.tile) +
-                                              (kernel.ordered != 0 ? ", true" : ", false"),
-                        .params = "BackwardParams",
-                        .threads = BackwardTile::threads(),
-                        .fills_multiprocessor = true,
-                        .architecture = kArchitecture});
+  const BackwardTile& t = kernel.tile;
+  const std::string tile = spell(
+      "BackwardTile", {t.width, t.queries, t.keys, t.query_stages, t.key_stages, t.holds_bias});
+  return instance(kernel.operands, "backward", "BackwardParams",
+                  ", " + tile + (kernel.ordered != 0 ? ", true" : ", false"),
+                  BackwardTile::threads());
 }
 
 KernelSource source_of(const BiasGradientKernel& kernel) {
-  return source_of(Stub{.header = "hopper/bias_gradient.cuh",
-                        .scope = kScope,
-                        .function = "bias_gradient",
-                        .template_arguments = spell(kernel.operands),
-                        .params = "BiasGradientParams",
-                        .threads = BiasGradientTile::kThreads,
-                        .fills_multiprocessor = true,
-                        .architecture = kArchitecture});
-}
-
-KernelSource source_of(const SideKernel& kernel) {
-  const bool before = kernel.side == SideKernel::Side::prepare;
-  return source_of(
-      Stub{.header = before ? "hopper/backward_prepare.cuh" : "hopper/backward_finish.cuh",
-           .scope = kScope,
-           .function = before ? "prepare" : "finish",
-           .template_arguments = cuda::spell(kernel.element) + ", " + spell(kernel.tile),
-           .params = before ? "PrepareParams" : "FinishParams",
-           .threads = kSideThreads,
-           .architecture = kArchitecture});
+  return instance(kernel.operands, "bias_gradient", "BiasGradientParams", "",
+                  BiasGradientTile::kThreads);
 }
 
 }  // namespace ioattn::cuda::hopper

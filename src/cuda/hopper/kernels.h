@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/device/hopper/params.h"
-#include "cuda/stub.h"
+#include "cuda/family.h"
 
 namespace ioattn::cuda::hopper {
 
@@ -10,6 +10,9 @@ struct ForwardKernel {
   Operands operands;
   ForwardTile tile;
 
+  [[nodiscard]] Geometry geometry() const {
+    return {.queries = tile.queries(), .keys = tile.keys, .persistent = true};
+  }
   bool operator<(const ForwardKernel& other) const { return precedes(*this, other); }
 };
 
@@ -18,6 +21,13 @@ struct BackwardKernel {
   BackwardTile tile;
   int ordered;
 
+  [[nodiscard]] Geometry geometry() const {
+    return {.queries = tile.queries,
+            .keys = tile.keys,
+            .persistent = true,
+            .dq_width = tile.width,
+            .dq_adders = BackwardTile::kWarps};
+  }
   bool operator<(const BackwardKernel& other) const { return precedes(*this, other); }
 };
 
@@ -27,20 +37,8 @@ struct BiasGradientKernel {
   bool operator<(const BiasGradientKernel& other) const { return precedes(*this, other); }
 };
 
-/// The kernels before and after the backward one.
-struct SideKernel {
-  enum class Side : int { prepare, finish };
-
-  Side side;
-  Element element;
-  BackwardTile tile;
-
-  bool operator<(const SideKernel& other) const { return precedes(*this, other); }
-};
-
 KernelSource source_of(const ForwardKernel& kernel);
 KernelSource source_of(const BackwardKernel& kernel);
 KernelSource source_of(const BiasGradientKernel& kernel);
-KernelSource source_of(const SideKernel& kernel);
 
 }  // namespace ioattn::cuda::hopper

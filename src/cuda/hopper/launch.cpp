@@ -1,74 +1,60 @@
 #include "cuda/hopper/launch.h"
 
-#include <array>
-#include <bit>
-
-#include "cuda/staging.h"
+#include "cuda/hopper/maps.h"
 
 namespace ioattn::cuda::hopper {
 namespace {
 
-/// Axes go from the innermost out.
-struct MapShape {
-  CUtensorMapDataType type;
-  CUtensorMapSwizzle swizzle;
-  std::array<i64, 4> extents;
-  std::array<i64, 3> strides;
-  std::array<int, 4> box;
-};
-
-TensorMap encode(void* data, const MapShape& shape) {
-  const auto extents = std::bit_cast<std::array<cuuint64_t, 4>>(shape.extents);
-  const auto strides = std::bit_cast<std::array<cuuint64_t, 3>>(shape.strides);
-  const auto box = std::bit_cast<std::array<cuuint32_t, 4>>(shape.box);
-  const std::array<cuuint32_t, 4> steps = {1, 1, 1, 1};
-  CUtensorMap map;
-  check(driver().cuTensorMapEncodeTiled(&map, shape.type, 4, data, extents.data(), strides.data(),
-                                        box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                        shape.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describe a tensor to the GPU");
-  return std::bit_cast<TensorMap>(map);
-}
-
-}  // namespace
-
-MappedTensor map_tensor(const Array& tensor, int box_rows) {
-  const Rows rows = tensor.as_rows();
-  const MapShape shape = {
-      .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
-      .swizzle = CU_TENSOR_MAP_SWIZZLE_128B,
-      .extents = {i64{tensor.columns} * tensor.element_bytes / 2, tensor.rows, MappedTensor::kSteps,
-                  MappedTensor::kSteps},
-      .strides = {rows.row_stride, MappedTensor::kFineBytes, MappedTensor::kCoarseBytes},
-      .box = {kPanelColumns, box_rows, 1, 1}};
-  return {.map = encode(rows.data, shape), .rows = rows, .length = tensor.rows};
-}
-
-bool can_map_bias(const Problem& problem) {
-  const rules::Broadcast& bias = problem.changes.bias;
-  return bias.on() && bias.column_stride == 1 && readable_in_place(array_of(problem, bias));
-}
-
-MappedTensor map_bias(const Problem& problem, int box_rows) {
-  Array bias = array_of(problem, problem.changes.bias);
-  if (bias.rows == 1) bias.rows = problem.queries;
-  return map_tensor(bias, box_rows);
-}
-
-TensorMap record_map(void* records, int count, int record_bytes) {
-  return encode(records, {.type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
-                          .swizzle = CU_TENSOR_MAP_SWIZZLE_NONE,
-                          .extents = {record_bytes / 8, count, 1, 1},
-                          .strides = {record_bytes, 0, 0},
-                          .box = {record_bytes / 8, 1, 1, 1}});
-}
-
+/// A block for each multiprocessor that can have a job.
 Launch persistent(i64 jobs, int threads, const Queue& queue) {
   return {.blocks = static_cast<unsigned>(lesser<i64>(jobs, queue.gpu.multiprocessors)),
           .threads = static_cast<unsigned>(threads),
           .shared_bytes = kSharedBytes,
           .stream = queue.stream};
+}
+
+}  // namespace
+
+void launch(const ForwardKernel& kernel, const Problem& problem, const Arrays& arrays,
+            const CommonForward& common, const Queue& queue) {
+  const ForwardTile& tile = kernel.tile;
+  const ForwardParams params = {
+      common,
+      map_tensor(arrays.q, kGroupRows),
+      map_tensor(arrays.k, tile.keys),
+      map_tensor(arrays.v, tile.keys),
+      map_tensor(arrays.out, kWarpRows),
+      tile.holds_bias != 0 ? map_bias(problem, kGroupRows) : MappedTensor{}};
+  cuda::launch(kernel_for(queue.gpu, kernel),
+               persistent(common.schedule.tiling.order.size(), tile.threads(), queue), &params);
+}
+
+void launch(const BackwardKernel& kernel, const Problem& problem, const Arrays& arrays,
+            const CommonBackward& common, const Queue& queue) {
+  const BackwardTile& tile = kernel.tile;
+  const QueryTiles& tiles = common.query_tiles;
+  const BackwardParams params = {
+      common,
+      map_tensor(arrays.q, tile.queries),
+      map_tensor(arrays.k, tile.keys),
+      map_tensor(arrays.v, tile.keys),
+      map_tensor(arrays.dout, tile.queries),
+      map_tensor(arrays.dk, kWarpRows),
+      map_tensor(arrays.dv, kWarpRows),
+      tile.holds_bias != 0 ? map_bias(problem, tile.queries) : MappedTensor{},
+      record_map(tiles.statistics, tiles.tiling.order.size(), statistics_bytes(tile.queries))};
+  cuda::launch(kernel_for(queue.gpu, kernel),
+               persistent(common.schedule.tiling.order.size(), BackwardTile::threads(), queue),
+               &params);
+}
+
+void launch(const BiasGradientKernel& kernel, const Arrays& arrays,
+            const CommonBiasGradient& common, const Queue& queue) {
+  const auto map = [](const Array& tensor) { return map_tensor(tensor, BiasGradientTile::kSize); };
+  const BiasGradientParams params = {common, map(arrays.q), map(arrays.k), map(arrays.v),
+                                     map(arrays.dout)};
+  cuda::launch(kernel_for(queue.gpu, kernel),
+               persistent(common.jobs.count.count(), BiasGradientTile::kThreads, queue), &params);
 }
 
 }  // namespace ioattn::cuda::hopper

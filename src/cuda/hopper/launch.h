@@ -1,22 +1,15 @@
-// What the launches of both passes have in common.
+// Describes a call's tensors to the Hopper kernels, and launches them.
 #pragma once
 
-#include "cuda/copy.h"
-#include "cuda/device/hopper/params.h"
+#include "cuda/hopper/kernels.h"
 
 namespace ioattn::cuda::hopper {
 
-/// A map that moves `box_rows` rows of one panel at a time. Staging must have passed the tensor.
-MappedTensor map_tensor(const Array& tensor, int box_rows);
-
-/// The same for the bias, if TMA can read it.
-bool can_map_bias(const Problem& problem);
-MappedTensor map_bias(const Problem& problem, int box_rows);
-
-/// A map that moves one record at a time, of at most 2 KB.
-TensorMap record_map(void* records, int count, int record_bytes);
-
-/// A block for each multiprocessor that can have a job.
-Launch persistent(i64 jobs, int threads, const Queue& queue);
+void launch(const ForwardKernel& kernel, const Problem& problem, const Arrays& arrays,
+            const CommonForward& common, const Queue& queue);
+void launch(const BackwardKernel& kernel, const Problem& problem, const Arrays& arrays,
+            const CommonBackward& common, const Queue& queue);
+void launch(const BiasGradientKernel& kernel, const Arrays& arrays,
+            const CommonBiasGradient& common, const Queue& queue);
 
 }  // namespace ioattn::cuda::hopper

@@ -1,17 +1,10 @@
 #include "cuda/hopper/tiles.h"
 
-#include "cuda/hopper/launch.h"
+#include "cuda/hopper/maps.h"
 #include "cuda/options.h"
 
 namespace ioattn::cuda::hopper {
 namespace {
-
-Operands operands_of(const Problem& problem, int multiple) {
-  return {.element = element_of(problem.dtype),
-          .dim = round_up(problem.dim, multiple),
-          .v_dim = round_up(problem.v_dim, multiple),
-          .features = features_of(problem)};
-}
 
 int width_of(const Problem& problem) { return greater(problem.dim, problem.v_dim); }
 
@@ -75,13 +68,6 @@ BackwardTile backward_tile(const Problem& problem) {
           .holds_bias = bias != 0 ? 1 : 0};
 }
 
-/// Sinks reach the gradients through the LSE alone.
-Operands backward_operands(const Problem& problem, int multiple) {
-  Operands operands = operands_of(problem, multiple);
-  operands.features.sinks = 0;
-  return operands;
-}
-
 }  // namespace
 
 ForwardKernel forward_kernel(const Problem& problem) {
@@ -89,13 +75,13 @@ ForwardKernel forward_kernel(const Problem& problem) {
 }
 
 BackwardKernel backward_kernel(const Problem& problem) {
-  return {.operands = backward_operands(problem, 16),
+  return {.operands = backward_operands_of(problem, 16),
           .tile = backward_tile(problem),
           .ordered = problem.deterministic ? 1 : 0};
 }
 
 BiasGradientKernel bias_gradient_kernel(const Problem& problem) {
-  return {.operands = backward_operands(problem, kPanelColumns)};
+  return {.operands = backward_operands_of(problem, kPanelColumns)};
 }
 
 }  // namespace ioattn::cuda::hopper

@@ -6,6 +6,7 @@
 #include "cuda/runtime/disk_cache.h"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/nvrtc_library.h"
+#include "cuda/target.h"
 
 namespace ioattn::cuda {
 namespace {
@@ -18,7 +19,7 @@ void describe_gpus(SystemInfo& info) {
                            .architecture = gpu.architecture,
                            .multiprocessors = gpu.multiprocessors,
                            .memory_bytes = gpu.memory_bytes,
-                           .backend = family_of(gpu.architecture)});
+                           .backend = family_of(gpu)});
     }
   } catch (const std::runtime_error& error) {
     info.driver_problem = error.what();

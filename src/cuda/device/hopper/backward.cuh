@@ -9,9 +9,8 @@
 // dK and dV; the groups then share 64 keys, and divide the scores' and the gradients' columns.
 #pragma once
 
-#include "cuda/device/dropout.cuh"
-#include "cuda/device/hopper/dq_sums.cuh"
-#include "cuda/device/softmax.cuh"
+#include "cuda/device/gradient.cuh"
+#include "cuda/device/hopper/dq_adder.cuh"
 
 namespace ioattn::cuda::hopper {
 
@@ -185,7 +184,9 @@ class BackwardWarp {
                                                     tile_of(note));
     const bool masked = ptx::any_lane(masks_ != 0);
     const bool huge = ptx::any_lane(huge_ != 0);
-    const auto delta = [&](int c) { return of_query(shared_.statistics[q_.stage()].delta, c); };
+    const auto& statistics = shared_.statistics[q_.stage()];
+    const ScoreGradient<kOps, kQueries> gradient = {statistics.lse + group_query(),
+                                                    statistics.delta + group_query()};
     const auto finish_dp = [&] {
       finish_products<0>(dp_);
       if (last) v_.release();
@@ -193,50 +194,20 @@ class BackwardWarp {
 
     finish_products<1>(scores_);
     if constexpr (kOn.softcap != 0) {
-      // The derivative goes into dP at once, as there are no registers to keep it in.
       changes.squash(scores_);
       finish_dp();
-      if constexpr (kDropout) kept_.drop(dp_);
-      dp_.for_each([&](float& x, int r, int c) {
-        x = (x - delta(c)) * rules::Softcap<float>::derivative<Math>(scores_.at(r, c));
-      });
+      gradient.pass_cap(scores_, dp_, kept_);
     }
     add_to_scores<kTile.holds_bias != 0, true>(scores_, changes, shared_.bias, bias_, warp_);
-    subtract_lse(note, huge);
+    gradient.subtract_lse(scores_, p_.scores, huge, [&] {
+      return p_.query_tiles.lse_rests + i64{note.index} * kTile.queries + group_query();
+    });
     if (masked)
       find_visible<kOn, kQueries>(p_.by_key, tile_of(note), note.masks).hide_others(scores_);
-    scores_.for_each([](float& x, int, int) { x = ptx::exp2(x); });
-
-    if constexpr (kOn.softcap != 0) {
-      dp_.for_each([&](float& x, int r, int c) { x *= scores_.at(r, c); });
-      if constexpr (kDropout) kept_.drop(scores_);
-    } else if constexpr (kDropout) {
-      finish_dp();
-      kept_.for_each([&](int r, int c, bool keep) {
-        float& weight = scores_.at(r, c);
-        const float subtracted = weight * delta(c);
-        if (!keep) weight = 0;
-        dp_.at(r, c) = ptx::fma(weight, dp_.at(r, c), -subtracted);
-      });
-    } else {
-      finish_dp();
-      dp_.for_each([&](float& x, int r, int c) { x = scores_.at(r, c) * (x - delta(c)); });
-    }
+    gradient.exponentiate(scores_);
+    if constexpr (kOn.softcap == 0) finish_dp();
+    gradient.finish(scores_, dp_, kept_);
     publish();
-  }
-
-  IOATTN_DEVICE void subtract_lse(const QueryNote& note, bool huge) {
-    const float* lse = shared_.statistics[q_.stage()].lse;
-    if (huge) {
-      const float* rests = p_.query_tiles.lse_rests + i64{note.index} * kTile.queries;
-      scores_.for_each([&](float& x, int, int c) {
-        const float rest = kOn.lse_rest != 0 ? of_query(rests, c) : 0;
-        x = exact_exponent(x, p_.scores.scale, of_query(lse, c), rest);
-      });
-    } else {
-      scores_.for_each(
-          [&](float& x, int, int c) { x = ptx::fma(x, p_.scores.rate, -of_query(lse, c)); });
-    }
   }
 
   /// Rounds P and dS, and hands the other group what it needs of them.
@@ -250,13 +221,6 @@ class BackwardWarp {
     ptx::fence_shared_for_async();
     ptx::sync_warp();
     if (ptx::elect()) exchange_.full().arrive();
-  }
-
-  /// A tile's value for the thread's column `c`, read together with its neighbour's.
-  [[nodiscard]] IOATTN_DEVICE float of_query(const float* values, int c) const {
-    const float* first = values + group_query() + thread_column();
-    const auto pair = *reinterpret_cast<const ptx::Float2*>(first + column_offset(c / 2 * 2));
-    return pair.values[c % 2];
   }
 
   IOATTN_DEVICE void start_dv() {

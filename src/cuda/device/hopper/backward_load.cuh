@@ -4,7 +4,6 @@
 #include "cuda/device/hopper/bias.cuh"
 #include "cuda/device/hopper/outbox.cuh"
 #include "cuda/device/hopper/queue.cuh"
-#include "cuda/device/mask.cuh"
 
 namespace ioattn::cuda::hopper {
 
@@ -77,23 +76,14 @@ struct BackwardLoader {
   }
 
   IOATTN_DEVICE void draw_keys() const {
-    const rules::MaskSide& mask = p.by_key.blocks;
-    const bool by_cost = kOn.block_mask != 0 && !kOrdered && !p.sequences.packed();
     const auto plan = [&](const rules::Tiling::Place& place, BackwardJob& job) {
-      const int first_head = place.head * p.group;
-      job.tile = by_cost ? mask.tile_at(mask.plane(place.sequence.number, first_head), place.rank,
-                                        kTile.keys)
-                         : place.rank;
-      const rules::Tiling& queries = p.query_tiles.tiling;
-      job.first_query_tile =
-          queries.heads * (p.sequences.packed() ? place.first_of_queries
-                                                : place.sequence.batch * queries.order.tiles);
+      job.tile = jobs().tile_at(place);
+      job.first_query_tile = jobs().first_index(place);
       job.steps = count_steps(job);
     };
     Cursor k(shared.k_ring);
     Cursor v(shared.v_ring);
-    const int heavy = by_cost ? *mask.heavy * (rules::kStrip / kTile.keys) : 0;
-    shared.queue.draw_all(p.schedule, p.sequences, heavy, plan, [&](const Job& job) {
+    shared.queue.draw_all(p.schedule, p.sequences, jobs().heavy(), plan, [&](const Job& job) {
       if (job.steps == 0) return;
       const Origin keys = keys_in(p.k, job.sequence, job.head).down(job.tile * kTile.keys);
       const Origin values = keys_in(p.v, job.sequence, job.head).down(job.tile * kTile.keys);
@@ -110,10 +100,10 @@ struct BackwardLoader {
   [[nodiscard]] IOATTN_DEVICE int count_steps(const Job& job) const {
     const int first = job.head * p.group;
     if (!kOn.skips_cells() || p.by_key.same_for_all_heads())
-      return query_tiles(job, first).count() * p.group;
+      return jobs().query_tiles(job, first).count() * p.group;
     int steps = 0;
     IOATTN_NO_UNROLL for (int head = first; head < first + p.group; ++head)
-      steps += query_tiles(job, head).count();
+      steps += jobs().query_tiles(job, head).count();
     return steps;
   }
 
@@ -122,7 +112,8 @@ struct BackwardLoader {
   template <class Visit>
   IOATTN_DEVICE void for_each_step(const Job& job, Visit visit) const {
     IOATTN_NO_UNROLL for (int head = job.head * p.group; head < (job.head + 1) * p.group; ++head) {
-      query_tiles(job, head).for_each([&](int tile, bool partial) { visit(head, tile, partial); });
+      jobs().query_tiles(job, head).for_each(
+          [&](int tile, bool partial) { visit(head, tile, partial); });
     }
   }
 
@@ -160,17 +151,11 @@ struct BackwardLoader {
     const rules::Visibility& visibility = job.sequence.visibility;
     const rules::Span rows = rules::tile_span(tile, kTile.queries);
     const bool regular = visibility.sees_all(rows, rules::tile_span(job.tile, kTile.keys));
-    const rules::Span earlier = {rules::tiles_of(visibility.keys_of_any(rows), kTile.keys).begin,
-                                 job.tile};
     return {.query = rows.begin,
             .head = head,
             .masks = masks_for(regular, partial),
-            .index = job.first_query_tile +
-                     head * ceil_div(visibility.queries, int{kTile.queries}) + tile,
-            .turn = kOrdered ? visited_tiles<kOn, kTile.queries, kTile.keys>(
-                                   p.by_query, job.sequence.number, head, tile, earlier)
-                                   .count()
-                             : 0};
+            .index = job.first_query_tile + jobs().index_within(job, head, tile),
+            .turn = kOrdered ? jobs().earlier_key_tiles(job, head, tile).count() : 0};
   }
 
   IOATTN_DEVICE void load_step(const Job& job, const QueryNote& note,
@@ -186,11 +171,8 @@ struct BackwardLoader {
     shared.dout[dout.wait_free()].template load<kOps.v_dim>(gradients, dout.full());
   }
 
-  [[nodiscard]] IOATTN_DEVICE auto query_tiles(const Job& job, int head) const {
-    const rules::Span columns = rules::tile_span(job.tile, kTile.keys);
-    const rules::Span queries = job.sequence.visibility.queries_of_any(columns);
-    return visited_tiles<kOn, kTile.keys, kTile.queries>(
-        p.by_key, job.sequence.number, head, job.tile, rules::tiles_of(queries, kTile.queries));
+  [[nodiscard]] IOATTN_DEVICE auto jobs() const {
+    return BackwardJobs<kOn, kTile.queries, kTile.keys, kOrdered>(p);
   }
 };
 

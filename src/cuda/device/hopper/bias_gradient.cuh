@@ -1,115 +1,74 @@
-// The bias's gradient is dS = P (dP - delta), summed over the axes on which the bias broadcasts.
-//
-// A job is one tile of it, kept in registers while S and dP are recomputed for every tile of scores
-// that adds to it. That costs two more products than adding from the main backward kernel would,
-// but needs no atomic additions and no fp32 copy of the bias, and is repeatable.
+// The kernel for the bias's gradient. Every role walks the same jobs and steps, so they need no
+// queue.
 #pragma once
 
-#include "cuda/device/dropout.cuh"
-#include "cuda/device/hopper/bias_gradient_load.cuh"
-#include "cuda/device/scores.cuh"
-#include "cuda/device/softmax.cuh"
+#include "cuda/device/bias_gradient.cuh"
+#include "cuda/device/hopper/pipeline.cuh"
+#include "cuda/device/hopper/tile.cuh"
 
 namespace ioattn::cuda::hopper {
 
+struct BiasGradientShared : BiasGradientTile {
+  static constexpr int kStages = 4;
+
+  /// One panel of Q and of K, or of dO and of V. Panel by panel, all head dims fit.
+  SharedTile<kSize, kPanelColumns> of_queries[kStages];
+  SharedTile<kSize, kPanelColumns> of_keys[kStages];
+  Sheet<kSize> sheets[kWarps];
+  Ring<kStages> ring;
+
+  IOATTN_DEVICE void init() { ring.init(2, kWarps); }
+};
+
 template <Operands kOps>
-class BiasGradientWarp : BiasGradientTile {
+IOATTN_DEVICE void load_for_bias_gradient(const BiasGradientParams& p, BiasGradientShared& shared) {
+  Cursor cursor(shared.ring);
+  const auto load = [&](const MappedTensor& of_queries, const MappedTensor& of_keys, int dim,
+                        const WarpTile<false>& tile) {
+    const Origin queries = queries_in(of_queries, tile.sequence, tile.head).down(tile.query);
+    const Origin keys = keys_in(of_keys, tile.sequence, tile.head / p.group).down(tile.key);
+    IOATTN_NO_UNROLL for (int first = 0; first < dim; first += kPanelColumns) {
+      const u32 stage = cursor.wait_free();
+      shared.of_queries[stage].load(queries, cursor.full(), 0, first);
+      shared.of_keys[stage].load(keys, cursor.full(), 0, first);
+      cursor.advance();
+    }
+  };
+  for_each_bias_job(p.jobs, [&](const Index& job) {
+    for_each_bias_step<kOps.features, BiasGradientTile::kSize>(
+        p, job, [&](const WarpTile<false>& tile, int) {
+          load(p.q, p.k, kOps.dim, tile);
+          load(p.dout, p.v, kOps.v_dim, tile);
+        });
+  });
+}
+
+template <Operands kOps>
+class BiasGradientProducts : BiasGradientTile {
  public:
-  IOATTN_DEVICE BiasGradientWarp(const BiasGradientParams& p, BiasGradientShared& shared, int warp)
-      : p_(p), shared_(shared), warp_(warp), started_(shared.ring), finished_(shared.ring) {
-    if constexpr (kOn.dropout != 0) seed_ = uniform_key(p.dropout);
+  IOATTN_DEVICE BiasGradientProducts(BiasGradientShared& shared, int warp)
+      : shared_(shared), warp_(warp), started_(shared.ring), finished_(shared.ring) {}
+
+  IOATTN_DEVICE void start(const WarpTile<false>&, Accumulator<kSize>& scores,
+                           Accumulator<kSize>& dp) {
+    start_panels<kOps.dim, true>(scores);
+    start_panels<kOps.v_dim, false>(dp);
+    pin(scores);  // They were finished when dP's first panel freed their last.
   }
 
-  IOATTN_DEVICE void run() {
-    for_each_bias_job(p_.jobs, [&](const Index& job) {
-      const Index corner = {.batch = job.batch,
-                            .row = job.row * kSize + warp_ * kWarpRows,
-                            .head = job.head,
-                            .column = job.column * kSize};
-      sheet().template load<bias_element(kElement, kOn)>(p_.scores.bias, corner);
-      sums_.clear();
-      for_each_bias_step<kOn>(p_, job, [&](WarpTile<false> tile, int masks) {
-        tile.query += warp_ * kWarpRows;
-        step(tile, masks);
-      });
-      store(corner);
-    });
+  IOATTN_DEVICE void finish(Accumulator<kSize>& dp) {
+    finish_products<0>(dp);
+    finished_.release();
   }
 
  private:
-  static constexpr Element kElement = kOps.element;
-  static constexpr Features kOn = kOps.features;
-
-  /// A thread's two rows. One that is past the sequence, or sees no key, has an LSE of -inf.
-  struct Statistics {
-    float lse[2], lse_rest[2], delta[2];
-  };
-
-  IOATTN_DEVICE auto& sheet() { return shared_.sheets[warp_]; }
-
-  [[nodiscard]] IOATTN_DEVICE Statistics read_statistics(const WarpTile<false>& tile) const {
-    Statistics rows;
-    IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
-      const int query = tile.query + thread_row(r);
-      const auto read = [&](const Rows& tensor, float otherwise) {
-        const bool exists = tensor.data != nullptr && query < tile.sequence.visibility.queries;
-        return exists ? statistic(tensor, tile.sequence, query, tile.head) : otherwise;
-      };
-      rows.lse[r] = read(p_.lse, -ptx::infinity());
-      rows.lse_rest[r] = read(p_.lse_rest, 0);
-      rows.delta[r] = read(p_.deltas, 0);
-    }
-    return rows;
-  }
-
-  IOATTN_DEVICE void step(const WarpTile<false>& tile, int masks) {
-    const Statistics rows = read_statistics(tile);
-    const ScoreChanges<kElement, kOn, false> changes(p_.scores, p_.sequences.positions, tile);
-    Kept<kSize, false> kept;
-    if constexpr (kOn.dropout != 0) kept.draw(p_.dropout, seed_, tile);
-    Visible visible = {{~0U, ~0U}};
-    if (ptx::any_lane(masks != 0)) visible = find_visible<kOn, kSize>(p_.masks, tile, masks);
-
-    Accumulator<kSize> scores;
-    Accumulator<kSize> dp;
-    start<kOps.dim, true>(scores);
-    start<kOps.v_dim, false>(dp);
-    pin(scores);  // They were finished when dP's first panel freed their last.
-
-    changes.squash(scores);
-    changes.add(scores, [&](int column, int lane) { return sheet().block(column, lane); });
-    subtract_lse(scores, rows);
-    IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
-      if (rows.lse[r] == -ptx::infinity()) visible.rows[r] = 0;
-    }
-    if (ptx::any_lane(~(visible.rows[0] & visible.rows[1]) != 0)) visible.hide_others(scores);
-    finish_products<0>(dp);
-    finished_.release();
-    if constexpr (kOn.dropout != 0) kept.drop(dp);
-    sums_.for_each([&](float& sum, int r, int c) {
-      sum = ptx::fma(ptx::exp2(scores.at(r, c)), dp.at(r, c) - rows.delta[r], sum);
-    });
-  }
-
-  IOATTN_DEVICE void subtract_lse(Accumulator<kSize>& scores, const Statistics& rows) const {
-    constexpr auto kToBase2 = static_cast<float>(kLog2E);
-    const float offset[2] = {rows.lse[0] * kToBase2, rows.lse[1] * kToBase2};
-    if (any_is_huge(offset)) {
-      scores.for_each([&](float& x, int r, int) {
-        x = exact_exponent(x, p_.scores.scale, rows.lse[r], rows.lse_rest[r]);
-      });
-    } else {
-      scores.for_each([&](float& x, int r, int) { x = ptx::fma(x, p_.scores.rate, -offset[r]); });
-    }
-  }
-
-  /// Starts a product panel by panel. Each panel but a step's first frees the one before.
+  /// Each panel but a step's first frees the one before.
   template <int kDim, bool kFirst>
-  IOATTN_DEVICE void start(Accumulator<kSize>& result) {
+  IOATTN_DEVICE void start_panels(Accumulator<kSize>& result) {
     IOATTN_UNROLL for (int first = 0; first < kDim; first += kPanelColumns) {
       const u32 stage = started_.wait_full();
       started_.advance();
-      start_product<kElement, kPanelColumns>(
+      start_product<kOps.element, kPanelColumns>(
           result, shared_.of_queries[stage].rows(warp_ / kGroupWarps * kGroupRows),
           shared_.of_keys[stage].rows(), first > 0);
       if (kFirst && first == 0) continue;
@@ -118,40 +77,23 @@ class BiasGradientWarp : BiasGradientTile {
     }
   }
 
-  IOATTN_DEVICE void store(Index corner) {
-    if constexpr (kOn.dropout != 0) sums_.scale_rows({p_.dropout_gain, p_.dropout_gain});
-    sheet().set(sums_);
-    if (p_.jobs.sums_rows) {
-      sheet().sum_rows();
-      corner.row = warp_;
-    }
-    if (p_.jobs.sums_columns) sheet().sum_columns();
-    const int rows = p_.jobs.sums_rows ? 1 : kWarpRows;
-    if (p_.jobs.sums.is_float32) {
-      sheet().template store<Element::fp32>(p_.jobs.sums, corner, rows);
-    } else {
-      sheet().template store<kElement>(p_.jobs.sums, corner, rows);
-    }
-  }
-
-  const BiasGradientParams& p_;
   BiasGradientShared& shared_;
   int warp_;
   Cursor<BiasGradientShared::kStages> started_;
   Cursor<BiasGradientShared::kStages> finished_;
-  rules::DropoutKey seed_;
-  Accumulator<kSize> sums_;
 };
 
 template <Operands kOps>
 IOATTN_DEVICE void bias_gradient(const BiasGradientParams& p) {
+  using Products = BiasGradientProducts<kOps>;
+  using Warp = BiasGradientWarp<kOps, BiasGradientTile::kSize, Products>;
   auto& shared = ptx::shared_memory<BiasGradientShared>();
   run_roles<BiasGradientTile::kGroups>(
       shared,
       [&](int warp) {
         if (warp == 0) load_for_bias_gradient<kOps>(p, shared);
       },
-      [&](int warp) { BiasGradientWarp<kOps>(p, shared, warp).run(); });
+      [&](int warp) { Warp(p, Products(shared, warp), shared.sheets[warp], warp).run(); });
 }
 
 }  // namespace ioattn::cuda::hopper

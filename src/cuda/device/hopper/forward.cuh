@@ -53,11 +53,11 @@ class ForwardWarp {
       start_scores();
       start_output();
       turns_.pass();
-      const Factors factors = close_rows(finished.job());
+      const RowEnds<kOps> ends = close_rows(finished.job());
       weigh_scores<1>();
       finish_output();
       weights_ = scores_.template pack<kOps.element>();
-      store_output(finished.job(), factors);
+      store_output(finished.job(), ends);
       finished.release();
       out_.clear();
     }
@@ -67,11 +67,6 @@ class ForwardWarp {
   using Jobs = JobQueue<ForwardJob>::Reader;
   static constexpr Features kOn = kOps.features;
   static constexpr bool kDropout = kOn.dropout != 0;
-
-  /// What turns the sums in a thread's two rows into the output.
-  struct Factors {
-    float rows[2];
-  };
 
   [[nodiscard]] IOATTN_DEVICE int group() const { return warp_ / kGroupWarps; }
 
@@ -113,6 +108,7 @@ class ForwardWarp {
       if (p_.prescale != 1) scores_.scale_rows({p_.prescale, p_.prescale});
       visible.hide_others(scores_);
     }
+    softmax_.raise(scores_, p_.scores.rate);
     softmax_.weigh(scores_, p_.scores.rate);
     if constexpr (kDropout) kept.drop(scores_);
   }
@@ -128,49 +124,30 @@ class ForwardWarp {
   }
 
   /// Stores the LSE, and starts the softmax afresh.
-  IOATTN_DEVICE Factors close_rows(const ForwardJob& job) {
-    Factors factors;
-    rules::Total<float> totals[2];
-    IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
-      totals[r] = softmax_.total(r, p_.scores.scale);
-      float gain = kDropout ? p_.dropout_gain : 1;
-      if (kOn.sinks != 0 && !job.sequence.outside) {
-        gain *= totals[r].join(number_of_head<kOps.element>(p_.sinks, 0, job.head));
-      }
-      factors.rows[r] = totals[r].sum == 0 ? 0 : ptx::reciprocal(totals[r].sum) * gain;
-    }
+  IOATTN_DEVICE RowEnds<kOps> close_rows(const ForwardJob& job) {
+    const RowEnds<kOps> ends(p_, softmax_, job.sequence, job.head);
     softmax_ = {};
-    store_lse(job, totals);
-    return factors;
+    ends.for_each_lse([&](int row, float lse, float rest) {
+      row += warp_ * kWarpRows;
+      if (row >= job.rows) return;
+      ptx::store_global(reinterpret_cast<float*>(job.lse + row * p_.lse.row_stride), lse);
+      if (kOn.lse_rest != 0 && p_.lse_rest.data != nullptr)
+        statistic(p_.lse_rest, job.sequence, job.tile * kTile.queries() + row, job.head) = rest;
+    });
+    return ends;
   }
 
-  IOATTN_DEVICE void store_lse(const ForwardJob& job, const rules::Total<float> (&totals)[2]) {
-    const int lane = ptx::fresh_lane();
-    const int r = lane % 4;
-    const rules::Total<float> total = {r == 0 ? totals[0].top : totals[1].top,
-                                       r == 0 ? totals[0].sum : totals[1].sum};
-    const float lse = total.lse();
-    const int row = warp_ * kWarpRows + thread_row(r, lane);
-    const bool stores = row < job.rows && r < 2;
-    auto* address = reinterpret_cast<float*>(job.lse + row * p_.lse.row_stride);
-    if (stores) ptx::store_global(address, lse);
-    if (kOn.lse_rest != 0 && p_.lse_rest.data != nullptr && stores) {
-      const int query = job.tile * kTile.queries() + row;
-      statistic(p_.lse_rest, job.sequence, query, job.head) = total.rest(lse);
-    }
-  }
-
-  IOATTN_DEVICE void store_output(const ForwardJob& job, const Factors& factors) {
-    out_.scale_rows(factors.rows);
+  IOATTN_DEVICE void store_output(const ForwardJob& job, const RowEnds<kOps>& ends) {
+    out_.scale_rows(ends.factors);
     const Origin origin = job.out.down(warp_ * kWarpRows);
     shared_.outboxes[warp_].store(out_.template pack<kOps.element>(), origin);
   }
 
   IOATTN_DEVICE void finish_last_job(const ForwardJob& job) {
     start_output();
-    const Factors factors = close_rows(job);
+    const RowEnds<kOps> ends = close_rows(job);
     finish_output();
-    store_output(job, factors);
+    store_output(job, ends);
     shared_.outboxes[warp_].wait_until_empty();
   }
 
@@ -187,7 +164,7 @@ class ForwardWarp {
   rules::DropoutKey seed_;
   int steps_left_;
   KeyNote note_;
-  OnlineSoftmax softmax_;
+  OnlineSoftmax<kOps.element> softmax_;
   Accumulator<kTile.keys> scores_;
   Packed<kTile.keys> weights_;
   Accumulator<kOps.v_dim> out_;

@@ -4,7 +4,6 @@
 #include "cuda/device/hopper/bias.cuh"
 #include "cuda/device/hopper/outbox.cuh"
 #include "cuda/device/hopper/queue.cuh"
-#include "cuda/device/mask.cuh"
 
 namespace ioattn::cuda::hopper {
 
@@ -67,21 +66,16 @@ struct ForwardLoader {
   IOATTN_DEVICE void draw_queries() const {
     ptx::prefetch_map(&p.q.map);
     ptx::prefetch_map(&p.out.map);
-    const bool by_cost = kOps.features.block_mask != 0 && !p.sequences.packed();
     const auto plan = [&](const rules::Tiling::Place& place, ForwardJob& job) {
-      const rules::MaskSide& mask = p.masks.blocks;
-      job.tile =
-          by_cost ? mask.tile_at(mask.plane(place.sequence.number, place.head), place.rank,
-                                 rules::kStrip)
-                  : ceil_div(place.sequence.visibility.queries, kTile.queries()) - 1 - place.rank;
-      job.steps = greater(key_tiles(job).count(), 1);
+      job.tile = jobs().tile_at(place);
+      job.steps = greater(jobs().key_tiles(job).count(), 1);
       const int first = job.tile * kTile.queries();
       job.rows = p.lse.data != nullptr ? place.sequence.visibility.queries - first : 0;
       job.lse = p.lse.at(place.sequence, first, place.head);
       job.out = queries_in(p.out, place.sequence, place.head).down(first);
     };
     Cursor cursor(shared.q_rings[0]);
-    shared.queue.draw_all(p.schedule, p.sequences, by_cost ? *p.masks.blocks.heavy : 0, plan,
+    shared.queue.draw_all(p.schedule, p.sequences, jobs().heavy(), plan,
                           [&](const Job& job) { load_queries(job, cursor); });
   }
 
@@ -145,11 +139,8 @@ struct ForwardLoader {
     });
   }
 
-  [[nodiscard]] IOATTN_DEVICE auto key_tiles(const Job& job) const {
-    const rules::Span rows = rules::tile_span(job.tile, kTile.queries());
-    const rules::Span keys = job.sequence.visibility.keys_of_any(rows);
-    return visited_tiles<kOps.features, kTile.queries(), kTile.keys>(
-        p.masks, job.sequence.number, job.head, job.tile, rules::tiles_of(keys, kTile.keys));
+  [[nodiscard]] IOATTN_DEVICE auto jobs() const {
+    return ForwardJobs<kOps.features, kTile.queries(), kTile.keys>(p);
   }
 
   /// Calls visit(first key, whether a mask hides some of the tile). Queries that see
@@ -157,7 +148,7 @@ struct ForwardLoader {
   template <class Visit>
   IOATTN_DEVICE void for_each_step(const Job& job, Visit visit) const {
     bool any = false;
-    key_tiles(job).for_each([&](int tile, bool partial) {
+    jobs().key_tiles(job).for_each([&](int tile, bool partial) {
       any = true;
       visit(tile * kTile.keys, partial);
     });

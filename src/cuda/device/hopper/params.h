@@ -2,7 +2,7 @@
 // sides.
 #pragma once
 
-#include "cuda/device/params.h"
+#include "cuda/device/passes.h"
 
 namespace ioattn::cuda::hopper {
 
@@ -10,16 +10,7 @@ inline constexpr int kSharedBytes = 227 * 1024;
 inline constexpr int kGroupThreads = 128;
 inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupRows = 64;
-inline constexpr int kStoreRows = kGroupRows / kGroupWarps;
 inline constexpr int kPanelColumns = 64;
-
-/// What a kernel is specialised for. Dims are rounded up to a multiple of 16.
-struct Operands {
-  Element element;
-  int dim;
-  int v_dim;
-  Features features;
-};
 
 struct ForwardTile {
   int groups;  ///< Warp groups that compute, each on 64 queries.
@@ -78,77 +69,13 @@ struct MappedTensor {
   int length;
 };
 
-struct Schedule {
-  rules::Tiling tiling;
-  int* counter;  ///< Starts at zero. If null, the blocks take tiles in rotation.
-};
-
-struct ForwardParams {
+struct ForwardParams : CommonForward {
   MappedTensor q, k, v, out, bias;
-  Rows lse, lse_rest;
-  Schedule schedule;
-  rules::Sequences sequences;
-  rules::SideMasks masks;
-  ScoreParams scores;  ///< With a positive scale.
-  rules::Broadcast sinks;
-  rules::Dropout dropout;
-  float dropout_gain;
-  int group;
-  /// Takes the place of a scale that is negative or next to zero. Otherwise it is 1, and costs no
-  /// multiplication.
-  float prescale;
 };
 
-template <int kQueries>
-struct alignas(128) RowStatistics {
-  float lse[kQueries];    ///< Times log2(e) unless `huge`; +inf for a row that has no gradient.
-  float delta[kQueries];  ///< Over the dropout gain, which multiplies the gradients at the end.
-  int huge;               ///< Some row's LSE is beyond kLargestOffset.
-};
-
-IOATTN_RULE int statistics_bytes(int queries) { return 8 * queries + 128; }
-static_assert(statistics_bytes(64) == sizeof(RowStatistics<64>));
-
-/// What the three backward kernels share. Each array has one entry for each tile of queries.
-struct QueryTiles {
-  void* statistics;  ///< Of type RowStatistics.
-  float* lse_rests;  ///< A tile's are set only if it is `huge`.
-  float* dq;         ///< Unscaled sums, a warp at a time, as the warp's registers hold them.
-  int* turns;        ///< For each warp, the key tiles that have added to dq. Null if unordered.
-  rules::Tiling tiling;
-
-  template <int kQueries>
-  [[nodiscard]] IOATTN_RULE RowStatistics<kQueries>& statistics_of(int index) const {
-    return static_cast<RowStatistics<kQueries>*>(statistics)[index];
-  }
-};
-
-inline constexpr int kSideThreads = 256;
-
-struct PrepareParams {
-  Rows out, dout, lse, dlse, lse_rest;
-  Rows deltas;      ///< Optional, as is the next: RowStatistics::delta, laid out like the LSE.
-  Rows sink_terms;  ///< Each row's part of its sink's gradient.
-  rules::Broadcast sinks;
-  QueryTiles query_tiles;
-  rules::Sequences sequences;
-  int* counter;
-  int v_dim;
-  float delta_scale;
-};
-
-struct BackwardParams {
+struct BackwardParams : CommonBackward {
   MappedTensor q, k, v, dout, dk, dv, bias;
   TensorMap statistics;  ///< Has a row for each tile. racecheck misreads a bulk copy without a map.
-  QueryTiles query_tiles;
-  Schedule schedule;
-  rules::Sequences sequences;
-  rules::SideMasks by_query, by_key;
-  ScoreParams scores;
-  rules::Dropout dropout;
-  float dropout_gain;
-  int group;
-  float scale;
 };
 
 /// The kernel for the bias's gradient works on square tiles.
@@ -159,34 +86,8 @@ struct BiasGradientTile {
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
 };
 
-/// Each job makes one tile of `sums`.
-struct BiasJobs {
-  rules::Broadcast sums;  ///< The gradient, or parts that a reduction adds up to it.
-  Index count;            ///< Its rows and columns count tiles. One head stands for all.
-  int sequences_each;
-  bool sums_rows;     ///< Over all queries, into a row for each warp.
-  bool sums_columns;  ///< Over all keys, into one column.
-};
-
-struct BiasGradientParams {
+struct BiasGradientParams : CommonBiasGradient {
   MappedTensor q, k, v, dout;
-  Rows lse, lse_rest, deltas;
-  rules::Sequences sequences;
-  rules::SideMasks masks;
-  ScoreParams scores;
-  rules::Dropout dropout;
-  float dropout_gain;
-  int heads;
-  int group;
-  BiasJobs jobs;
-};
-
-struct FinishParams {
-  Rows dq;
-  QueryTiles query_tiles;
-  rules::Sequences sequences;
-  int dim;
-  float scale;
 };
 
 }  // namespace ioattn::cuda::hopper

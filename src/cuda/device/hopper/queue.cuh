@@ -3,15 +3,12 @@
 #pragma once
 
 #include "cuda/device/hopper/pipeline.cuh"
+#include "cuda/device/jobs.cuh"
 
 namespace ioattn::cuda::hopper {
 
-/// A tile of queries (forward) or keys (backward), and the number of tiles that stream past it.
-struct alignas(16) Job {
-  rules::Sequence sequence;
-  int head;
-  int tile;
-  int steps;  ///< -1 after the last job.
+struct alignas(16) Job : cuda::Job {
+  int steps;  ///< The number of tiles that stream past. -1 after the last job.
 };
 
 /// A job is drawn up to this many steps ahead. To draw earlier would commit a block to work that

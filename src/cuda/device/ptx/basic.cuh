@@ -1,11 +1,16 @@
 // Arithmetic, conversions and exchanges within a warp.
 #pragma once
 
-#include "cuda/device/params.h"
+#include "cuda/device/passes.h"
 
 #define IOATTN_DEVICE __device__ __forceinline__
 
 namespace ioattn::cuda::ptx {
+
+/// The architecture whose instructions may be used, as the stub defines it.
+inline constexpr int kCodePath = IOATTN_CODE_PATH;
+
+IOATTN_DEVICE u32 to_bits(float x) { return __float_as_uint(x); }
 
 IOATTN_DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
 
@@ -55,9 +60,10 @@ IOATTN_DEVICE float max(float a, float b) {
   return y;
 }
 
+/// Only `a` may be a NaN.
 IOATTN_DEVICE float min_keeping_nan(float a, float b) {
-  float y;
-  asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  float y = b < a ? b : a;
+  if constexpr (kCodePath >= 80) asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
   return y;
 }
 
@@ -65,7 +71,16 @@ IOATTN_DEVICE float min_keeping_nan(float a, float b) {
 template <Element kElement>
 IOATTN_DEVICE u32 pack(float low, float high) {
   u32 pair;
-  if constexpr (kElement == Element::bf16) {
+  if constexpr (kCodePath < 80 && kElement == Element::bf16) {
+    const auto rounded = [](float x) {
+      return abs(x) <= infinity() ? (to_bits(x) + 0x7fff + (to_bits(x) >> 16 & 1)) >> 16 : 0x7fff;
+    };
+    pair = rounded(low) | rounded(high) << 16;
+  } else if constexpr (kCodePath < 80) {
+    asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+  } else if constexpr (kElement == Element::bf16) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -124,6 +139,11 @@ IOATTN_DEVICE float shuffle_xor(float x, int lanes) {
 
 IOATTN_DEVICE u32 shuffle_xor(u32 x, int lanes) {
   asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(x) : "r"(lanes));
+  return x;
+}
+
+IOATTN_DEVICE float shuffle(float x, int from) {
+  asm volatile("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+f"(x) : "r"(from));
   return x;
 }
 

@@ -53,6 +53,13 @@ IOATTN_DEVICE void store_global(float* address, float x) {
   asm volatile("st.global.f32 [%0], %1;" ::"l"(address), "f"(x));
 }
 
+/// From global memory that the kernel does not write, and so free to overtake any store.
+IOATTN_DEVICE void load_read_only(const void* address, u32 (&words)[4]) {
+  asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(address));
+}
+
 IOATTN_DEVICE int fetch_and_add(int* counter, int amount) {
   int old;
   asm volatile("atom.relaxed.gpu.add.s32 %0, [%1], %2;"
@@ -66,6 +73,11 @@ IOATTN_DEVICE void atomic_max(int* largest, int x) {
   asm volatile("red.relaxed.gpu.global.max.s32 [%0], %1;" ::"l"(largest), "r"(x) : "memory");
 }
 
+IOATTN_DEVICE void atomic_add(float* sum, float x) {
+  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(sum), "f"(x) : "memory");
+}
+
+/// From sm_90 on.
 IOATTN_DEVICE void atomic_add(Float4* sum, const Float4& x) {
   asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sum),
                "f"(x.values[0]), "f"(x.values[1]), "f"(x.values[2]), "f"(x.values[3])
@@ -78,8 +90,8 @@ IOATTN_DEVICE int load_acquire(const int* flag) {
   return value;
 }
 
-IOATTN_DEVICE void increment_release(int* flag) {
-  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(flag) : "memory");
+IOATTN_DEVICE void add_release(int* flag, int amount) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(flag), "r"(amount) : "memory");
 }
 
 }  // namespace ioattn::cuda::ptx

@@ -1,25 +1,9 @@
-// The jobs and the shared memory of the kernel for the bias's gradient, and the thread that fills
-// it. Every role walks the same jobs and steps, so they need no queue.
+// The jobs of the kernels for the bias's gradient, and the tiles of scores that add to each.
 #pragma once
 
-#include "cuda/device/hopper/pipeline.cuh"
-#include "cuda/device/hopper/tile.cuh"
 #include "cuda/device/mask.cuh"
-#include "cuda/device/sheet.cuh"
 
-namespace ioattn::cuda::hopper {
-
-struct BiasGradientShared : BiasGradientTile {
-  static constexpr int kStages = 4;
-
-  /// One panel of Q and of K, or of dO and of V. Panel by panel, all head dims fit.
-  SharedTile<kSize, kPanelColumns> of_queries[kStages];
-  SharedTile<kSize, kPanelColumns> of_keys[kStages];
-  Sheet<kSize> sheets[kWarps];
-  Ring<kStages> ring;
-
-  IOATTN_DEVICE void init() { ring.init(2, kWarps); }
-};
+namespace ioattn::cuda {
 
 /// Jobs that run together lie in one head, and so share its tensors in the L2 cache.
 template <class Visit>
@@ -35,9 +19,8 @@ IOATTN_DEVICE void for_each_bias_job(const BiasJobs& jobs, Visit visit) {
 }
 
 /// Calls visit(tile, Masks) for each tile of scores that adds to the job's tile of the gradient.
-template <Features kOn, class Visit>
-IOATTN_DEVICE void for_each_bias_step(const BiasGradientParams& p, const Index& job, Visit visit) {
-  constexpr int kSize = BiasGradientTile::kSize;
+template <Features kOn, int kSize, class Visit>
+IOATTN_DEVICE void for_each_bias_step(const CommonBiasGradient& p, const Index& job, Visit visit) {
   const auto all_or_one = [](bool all, int count, int one) {
     return all ? rules::Span{0, count} : rules::Span{one, one + 1};
   };
@@ -67,26 +50,4 @@ IOATTN_DEVICE void for_each_bias_step(const BiasGradientParams& p, const Index& 
   }
 }
 
-template <Operands kOps>
-IOATTN_DEVICE void load_for_bias_gradient(const BiasGradientParams& p, BiasGradientShared& shared) {
-  Cursor cursor(shared.ring);
-  const auto load = [&](const MappedTensor& of_queries, const MappedTensor& of_keys, int dim,
-                        const WarpTile<false>& tile) {
-    const Origin queries = queries_in(of_queries, tile.sequence, tile.head).down(tile.query);
-    const Origin keys = keys_in(of_keys, tile.sequence, tile.head / p.group).down(tile.key);
-    IOATTN_NO_UNROLL for (int first = 0; first < dim; first += kPanelColumns) {
-      const u32 stage = cursor.wait_free();
-      shared.of_queries[stage].load(queries, cursor.full(), 0, first);
-      shared.of_keys[stage].load(keys, cursor.full(), 0, first);
-      cursor.advance();
-    }
-  };
-  for_each_bias_job(p.jobs, [&](const Index& job) {
-    for_each_bias_step<kOps.features>(p, job, [&](const WarpTile<false>& tile, int) {
-      load(p.q, p.k, kOps.dim, tile);
-      load(p.dout, p.v, kOps.v_dim, tile);
-    });
-  });
-}
-
-}  // namespace ioattn::cuda::hopper
+}  // namespace ioattn::cuda

@@ -1,6 +1,6 @@
-#include "cuda/hopper/bias_jobs.h"
+#include "cuda/bias_jobs.h"
 
-namespace ioattn::cuda::hopper {
+namespace ioattn::cuda {
 namespace {
 
 /// Into how many runs the sequences that share a bias are split, so that a small bias still fills
@@ -16,9 +16,8 @@ int runs_of_sequences(int sequences, const BiasJobs& jobs, const Gpu& gpu) {
 
 }  // namespace
 
-BiasJobs take_bias_jobs(const Problem& problem, const rules::Broadcast& dbias, const Gpu& gpu,
-                        Arena& arena) {
-  using Tile = BiasGradientTile;
+BiasJobs take_bias_jobs(const Problem& problem, const rules::Broadcast& dbias, int tile_size,
+                        const Gpu& gpu, Arena& arena) {
   BiasJobs jobs = {.sums = dbias,
                    .sequences_each = 1,
                    .sums_rows = dbias.rows == 1 && problem.queries > 1,
@@ -26,19 +25,19 @@ BiasJobs take_bias_jobs(const Problem& problem, const rules::Broadcast& dbias, c
   // Sums along queries or keys are small, and their jobs long, so each head gets its own.
   const bool linear = jobs.sums_rows || jobs.sums_columns;
   jobs.count = {.batch = dbias.batches,
-                .row = ceil_div(dbias.rows, Tile::kSize),
+                .row = ceil_div(dbias.rows, tile_size),
                 .head = linear ? problem.heads : dbias.heads,
-                .column = ceil_div(dbias.columns, Tile::kSize)};
+                .column = ceil_div(dbias.columns, tile_size)};
   if (dbias.batches == 1) {
     jobs.count.batch = runs_of_sequences(problem.sequences.count, jobs, gpu);
     jobs.sequences_each = ceil_div(problem.sequences.count, jobs.count.batch);
   }
   if (linear || jobs.count.batch > dbias.batches) {
-    const int warps = lesser(Tile::kWarps, ceil_div(problem.queries, kStoreRows));
+    const int warps = ceil_div(lesser(tile_size, problem.queries), kWarpRows);
     const int rows = jobs.sums_rows ? warps : dbias.rows;
     jobs.sums = take_floats({jobs.count.batch, rows, jobs.count.head, dbias.columns}, arena);
   }
   return jobs;
 }
 
-}  // namespace ioattn::cuda::hopper
+}  // namespace ioattn::cuda

@@ -1,20 +1,11 @@
-// Every tile of keys adds its share of dQ to fp32 sums in global memory.
+// How a warp adds its share of dQ to the sums.
 #pragma once
 
+#include "cuda/device/dq_sums.cuh"
 #include "cuda/device/hopper/backward_load.cuh"
 
 namespace ioattn::cuda::hopper {
 
-/// The sums of one warp's 16 rows in query tile `index`.
-template <BackwardTile kTile>
-IOATTN_DEVICE ptx::Float4* dq_sums(const QueryTiles& tiles, int index, int warp) {
-  constexpr int kWarpSums = kWarpRows * kTile.dq_columns();
-  return reinterpret_cast<ptx::Float4*>(tiles.dq + (i64{index} * kTile.kWarps + warp) * kWarpSums);
-}
-
-/// With `kOrdered`, key tiles add in the order of their keys, which makes the sums repeatable. A
-/// job then waits only for jobs drawn before it, and those are running: there is no deadlock
-/// however few blocks are resident.
 template <BackwardTile kTile, bool kOrdered>
 class DqAdder {
  public:
@@ -24,14 +15,14 @@ class DqAdder {
   IOATTN_DEVICE void add(const Accumulator<kTile.dq_columns()>& dq, const QueryNote& note,
                          Box& outbox) {
     if constexpr (kOrdered) take_turn(note);
-    ptx::Float4* sums = dq_sums<kTile>(tiles_, note.index, warp_);
+    const int group = warp_ / kGroupWarps;
+    DqUnit* sums = dq_sums<kTile.queries, kTile.width>(
+        tiles_, note.index, kTile.dq_row(group) + warp_ % kGroupWarps * kWarpRows,
+        kTile.dq_column(group));
     if constexpr (kDirect) {
-      IOATTN_UNROLL for (int i = 0; i < kTile.dq_columns() / 8; ++i) {
-        const float* x = &dq.values[4 * i];
-        ptx::atomic_add(sums + 32 * i + ptx::lane(), {x[0], x[1], x[2], x[3]});
-      }
+      add_atomically(dq, sums);
     } else {
-      outbox.add(dq, sums);
+      outbox.add(dq, reinterpret_cast<ptx::Float4*>(sums));
     }
   }
 
@@ -43,8 +34,7 @@ class DqAdder {
       ptx::wait_stores_written();
       ptx::fence_global_for_async();
     }
-    ptx::sync_warp();
-    if (ptx::elect()) ptx::increment_release(turn_of(held_));
+    DqTurn::of(tiles_, held_, warp_).advance(1);
     held_ = -1;
   }
 
@@ -52,14 +42,9 @@ class DqAdder {
   // The widest tiles leave too little shared memory to send dQ through the outbox.
   static constexpr bool kDirect = !kTile.splits_keys();
 
-  [[nodiscard]] IOATTN_DEVICE int* turn_of(int index) const {
-    return tiles_.turns + i64{index} * kTile.kWarps + warp_;
-  }
-
   IOATTN_DEVICE void take_turn(const QueryNote& note) {
     end_turn();
-    while (ptx::any_lane(ptx::load_acquire(turn_of(note.index)) != note.turn)) {
-    }
+    DqTurn::of(tiles_, note.index, warp_).wait_for(note.turn);
     if constexpr (!kDirect) ptx::fence_global_for_async();
     held_ = note.index;
   }

@@ -2,24 +2,24 @@
 // whatever the main kernel adds to.
 #pragma once
 
-#include "cuda/device/hopper/params.h"
 #include "cuda/device/numbers.cuh"
 #include "cuda/device/piece.cuh"
 #include "cuda/device/ptx/sync.cuh"
 #include "cuda/device/softmax.cuh"
 
-namespace ioattn::cuda::hopper {
+namespace ioattn::cuda {
 
 /// dO . O of one row, in each of the eight adjacent threads that share the row.
 template <Element kElement, int kWidth>
 IOATTN_DEVICE float row_dot(const char* dout, const char* out, int columns) {
+  constexpr int kBytes = bytes_of(kElement);
   float dot = 0;
-  IOATTN_UNROLL for (int first = 0; first < kWidth; first += 8 * Piece::kColumns) {
-    const int column = first + ptx::lane() % 8 * Piece::kColumns;
-    const Piece a = Piece::load(dout, column, columns);
-    const Piece b = Piece::load(out, column, columns);
-    IOATTN_UNROLL for (int i = 0; i < Piece::kColumns; ++i)
-      dot += a.at<kElement>(i) * b.at<kElement>(i);
+  IOATTN_UNROLL for (int first = 0; first < kWidth * kBytes; first += 8 * Piece::kBytes) {
+    const int byte = first + ptx::lane() % 8 * Piece::kBytes;
+    const Piece a = Piece::load(dout + byte, columns * kBytes - byte);
+    const Piece b = Piece::load(out + byte, columns * kBytes - byte);
+    IOATTN_UNROLL for (int i = 0; i < Piece::kBytes / kBytes; ++i)
+      dot = ptx::fma(a.at<kElement>(i), b.at<kElement>(i), dot);
   }
   IOATTN_UNROLL for (int lanes = 1; lanes < 8; lanes *= 2)
     dot += ptx::shuffle_xor(dot, lanes);
@@ -38,7 +38,8 @@ IOATTN_DEVICE void store_statistics(const PrepareParams& p, const rules::Tiling:
   const float lse = real ? at(p.lse) : -ptx::infinity();
   const bool empty = lse == -ptx::infinity();
   const float offset = lse * static_cast<float>(kLog2E);
-  const bool huge = ptx::any_in_block(!empty && ptx::abs(offset) > kLargestOffset);
+  const bool huge =
+      kAlwaysHuge<kElement> || ptx::any_in_block(!empty && ptx::abs(offset) > kLargestOffset);
   if (!writes) return;
 
   const float delta = empty ? 0 : dot - optional(p.dlse);
@@ -55,8 +56,9 @@ IOATTN_DEVICE void store_statistics(const PrepareParams& p, const rules::Tiling:
   }
 }
 
-template <Element kElement, BackwardTile kTile>
+template <Element kElement, int kQueries, int kWidth>
 IOATTN_DEVICE void prepare(const PrepareParams& p) {
+  constexpr int kThreads = side_threads(kQueries);
   const QueryTiles& tiles = p.query_tiles;
   const int thread = static_cast<int>(threadIdx.x);
   const i64 index = blockIdx.x;
@@ -68,29 +70,27 @@ IOATTN_DEVICE void prepare(const PrepareParams& p) {
     return rows.at(place.sequence, row, place.head);
   };
 
-  constexpr int kSums = kTile.queries * kTile.width / 4;
-  IOATTN_UNROLL for (int i = 0; i < kSums; i += kSideThreads) {
+  constexpr int kSums = kQueries * kWidth / 4;
+  IOATTN_UNROLL for (int i = 0; i < kSums; i += kThreads) {
     reinterpret_cast<ptx::Float4*>(tiles.dq)[index * kSums + i + thread] = {};
   }
-  if (tiles.turns != nullptr && thread < kTile.kWarps)
-    tiles.turns[index * kTile.kWarps + thread] = 0;
+  if (tiles.turns != nullptr && thread < tiles.turns_each)
+    tiles.turns[index * tiles.turns_each + thread] = 0;
 
   // All loads go before any store, so that they are in flight together.
-  constexpr int kRowsAtOnce = kSideThreads / 8;
-  constexpr int kRounds = kTile.queries / kRowsAtOnce;
+  constexpr int kRowsAtOnce = kThreads / 8;
+  constexpr int kRounds = kQueries / kRowsAtOnce;
   const auto row_of = [&](int round) {
-    return place.rank * kTile.queries + round * kRowsAtOnce + thread / 8;
+    return place.rank * kQueries + round * kRowsAtOnce + thread / 8;
   };
   float dot = 0;
   IOATTN_UNROLL for (int round = 0; round < kRounds; ++round) {
     const int row = lesser(row_of(round), queries - 1);
-    const float x =
-        row_dot<kElement, kTile.width>(address(p.dout, row), address(p.out, row), p.v_dim);
+    const float x = row_dot<kElement, kWidth>(address(p.dout, row), address(p.out, row), p.v_dim);
     if (round == thread % 8) dot = x;
   }
 
-  store_statistics<kElement, kTile.queries>(p, place, row_of(thread % 8), thread % 8 < kRounds,
-                                            dot);
+  store_statistics<kElement, kQueries>(p, place, row_of(thread % 8), thread % 8 < kRounds, dot);
 }
 
-}  // namespace ioattn::cuda::hopper
+}  // namespace ioattn::cuda

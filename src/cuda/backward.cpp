@@ -1,0 +1,138 @@
+#include "cuda/backward.h"
+
+#include "cuda/bias_jobs.h"
+#include "cuda/hopper/tiles.h"
+#include "cuda/mma/tiles.h"
+#include "cuda/options.h"
+
+namespace ioattn::cuda {
+namespace {
+
+QueryTiles take_query_tiles(const Problem& problem, const Geometry& tile, Arena& arena) {
+  const rules::Tiling tiling = take_tiling(problem, Side::queries, tile.queries, arena);
+  const i64 count = tiling.order.size();
+  return {.statistics = arena.take<char>(count * statistics_bytes(tile.queries)),
+          .lse_rests = arena.take<float>(count * tile.queries),
+          .dq = arena.take<float>(count * tile.queries * tile.dq_width),
+          .turns = problem.deterministic ? arena.take<int>(count * tile.dq_adders) : nullptr,
+          .turns_each = tile.dq_adders,
+          .tiling = tiling};
+}
+
+}  // namespace
+
+BackwardPlan::BackwardPlan(const BackwardCall& call, const Gpu& gpu, const Target& target,
+                           Arena& arena)
+    : call_(call),
+      problem_(call.problem),
+      staging_(arena),
+      arrays_{.q = staging_.input(per_query(problem_, call.q, problem_.dim)),
+              .k = staging_.input(per_key(problem_, call.k, problem_.dim)),
+              .v = staging_.input(per_key(problem_, call.v, problem_.v_dim)),
+              .out = staging_.input(per_query(problem_, call.out, problem_.v_dim)),
+              .dout = staging_.input(per_query(problem_, call.dout, problem_.v_dim)),
+              .dq = staging_.output(per_query(problem_, call.dq, problem_.dim)),
+              .dk = staging_.output(per_key(problem_, call.dk, problem_.dim)),
+              .dv = staging_.output(per_key(problem_, call.dv, problem_.v_dim))},
+      params_{weighting_of(problem_), static_cast<float>(problem_.scale)} {
+  const bool on_hopper = target.uses_hopper_family(problem_);
+  if (on_hopper) {
+    kernel_ = hopper::backward_kernel(problem_);
+  } else {
+    kernel_ = mma::backward_kernel(problem_, target);
+  }
+  geometry_ = std::visit([](const auto& kernel) { return kernel.geometry(); }, kernel_);
+  const int blocks = gpu.multiprocessors * geometry_.resident;
+  params_.schedule = {take_balanced_tiling(problem_, Side::keys, geometry_.keys, blocks, arena),
+                      arena.take<int>(1)};
+  params_.query_tiles = take_query_tiles(problem_, geometry_, arena);
+  params_.by_key = take_masks(problem_, Side::keys, arena);
+
+  const rules::Broadcast& dbias = call.dbias;
+  if (problem_.deterministic || dbias.on())
+    params_.by_query = take_masks(problem_, Side::queries, arena);
+  const Index per_row = {problem_.batch, problem_.queries, problem_.heads, 1};
+  if (call.dsinks.on()) sink_terms_ = take_floats(per_row, arena);
+  if (!dbias.on()) return;
+  deltas_ = take_floats(per_row, arena);
+  const int size = on_hopper ? hopper::BiasGradientTile::kSize : mma::BiasGradientTile::kSize;
+  bias_jobs_ = take_bias_jobs(problem_, dbias, size, gpu, arena);
+}
+
+void BackwardPlan::run(const Queue& queue) const {
+  staging_.copy_inputs(queue);
+  if (problem_.sequences.packed())
+    pack_tiles(problem_, params_.query_tiles.tiling, params_.schedule.tiling, nullptr, queue);
+  pack_mask({params_.by_query.dense}, queue);
+  pack_mask({params_.by_key.dense}, queue);
+  prepare(queue);
+  std::visit([&](const auto& kernel) { launch(kernel, problem_, arrays_, params_, queue); },
+             kernel_);
+  finish(queue);
+  if (call_.dbias.on()) sum_bias_gradient(queue);
+  if (call_.dsinks.on()) reduce(problem_, sink_terms_, call_.dsinks, queue);
+  staging_.copy_outputs(queue);
+}
+
+void BackwardPlan::prepare(const Queue& queue) const {
+  const PrepareParams params = {.out = arrays_.out.as_rows(),
+                                .dout = arrays_.dout.as_rows(),
+                                .lse = rows_of(call_.lse),
+                                .dlse = rows_of(call_.dlse),
+                                .lse_rest = rows_of(call_.lse_rest),
+                                .deltas = rows_of(deltas_),
+                                .sink_terms = rows_of(sink_terms_),
+                                .sinks = problem_.sinks,
+                                .query_tiles = params_.query_tiles,
+                                .sequences = problem_.sequences,
+                                .counter = params_.schedule.counter,
+                                .v_dim = problem_.v_dim,
+                                .delta_scale = static_cast<float>(1 / problem_.dropout_gain)};
+  launch_side(SideKernel::Side::prepare, &params, queue);
+}
+
+void BackwardPlan::finish(const Queue& queue) const {
+  const FinishParams params = {.dq = arrays_.dq.as_rows(),
+                               .query_tiles = params_.query_tiles,
+                               .sequences = problem_.sequences,
+                               .dim = problem_.dim,
+                               .scale = static_cast<float>(problem_.scale * problem_.dropout_gain)};
+  launch_side(SideKernel::Side::finish, &params, queue);
+}
+
+void BackwardPlan::sum_bias_gradient(const Queue& queue) const {
+  const CommonBiasGradient params = {
+      weighting_of(problem_), problem_.heads,          bias_jobs_,      params_.by_query,
+      rows_of(call_.lse),     rows_of(call_.lse_rest), rows_of(deltas_)};
+  if (std::holds_alternative<hopper::BackwardKernel>(kernel_)) {
+    launch(hopper::bias_gradient_kernel(problem_), arrays_, params, queue);
+  } else {
+    launch(mma::bias_gradient_kernel(problem_, queue.target), arrays_, params, queue);
+  }
+  if (bias_jobs_.sums.data != call_.dbias.data)
+    reduce(problem_, bias_jobs_.sums, call_.dbias, queue);
+}
+
+Rows BackwardPlan::rows_of(const View& per_row) const {
+  return statistic(problem_, per_row).as_rows();
+}
+
+Rows BackwardPlan::rows_of(const rules::Broadcast& floats) const {
+  return array_of(problem_, floats).as_rows();
+}
+
+void BackwardPlan::launch_side(SideKernel::Side side, const void* params,
+                               const Queue& queue) const {
+  const SideKernel kernel = {.side = side,
+                             .architecture = queue.target.architecture,
+                             .element = element_of(problem_.dtype),
+                             .queries = geometry_.queries,
+                             .width = geometry_.dq_width};
+  launch(kernel_for(queue.gpu, kernel),
+         {.blocks = static_cast<unsigned>(params_.query_tiles.tiling.order.size()),
+          .threads = static_cast<unsigned>(side_threads(kernel.queries)),
+          .stream = queue.stream},
+         params);
+}
+
+}  // namespace ioattn::cuda

@@ -1,0 +1,116 @@
+// The backward kernel's shared memory: the job that a block takes, its steps, and their loads.
+#pragma once
+
+#include "cuda/device/jobs.cuh"
+#include "cuda/device/mma/tile.cuh"
+
+namespace ioattn::cuda::mma {
+
+struct BackwardJob : Job {
+  int first_index;  ///< Of the sequence, in QueryTiles.
+  int slice;
+};
+
+/// A tile of queries.
+struct Step : rules::Visited {
+  int head;
+};
+
+template <Element kElement, BackwardTile kTile>
+struct BackwardShared {
+  template <int kRows, int kColumns>
+  using Tile = SharedTile<kElement, kRows, kColumns, kTile.threads()>;
+
+  Tile<kTile.keys, kTile.width> k, v;  ///< In the end, dK and dV.
+  Tile<kTile.queries, kTile.width> q[kTile.stages], dout[kTile.stages];
+  Tile<kTile.keys, 2 * kTile.queries> exchange;  ///< P^T, and beside it dS^T.
+  RowStatistics<kTile.queries> statistics[kTile.stages];
+  BackwardJob job;
+};
+
+template <Operands kOps, BackwardTile kTile, bool kOrdered>
+class BackwardLoader {
+ public:
+  using Shared = BackwardShared<kOps.element, kTile>;
+  static_assert(sizeof(Shared) == kTile.shared_bytes(kOps.element));
+
+  IOATTN_DEVICE explicit BackwardLoader(const BackwardParams& p) : p_(p), jobs_(p) {}
+
+  /// Jobs that wait for earlier ones are drawn from a counter, as blocks may start in any order.
+  [[nodiscard]] IOATTN_DEVICE bool take_job() const {
+    if (threadIdx.x == 0) {
+      const u32 number = kOrdered ? ptx::fetch_and_add(p_.schedule.counter, 1) : blockIdx.x;
+      const auto place = p_.schedule.tiling.at(p_.sequences, number / kSlices, jobs_.heavy());
+      const int tile = place.rank < 0 ? -1 : jobs_.tile_at(place);
+      shared().job = {{place.sequence, place.head, tile},
+                      jobs_.first_index(place),
+                      static_cast<int>(number % kSlices)};
+    }
+    ptx::sync_block();
+    return job().tile >= 0;
+  }
+
+  static IOATTN_DEVICE Shared& shared() { return ptx::shared_memory<Shared>(); }
+  static IOATTN_DEVICE const BackwardJob& job() { return shared().job; }
+  static IOATTN_DEVICE int slice() { return kSlices > 1 ? job().slice : 0; }
+
+  [[nodiscard]] IOATTN_DEVICE Step first_step() const {
+    return next_after({{.tile = rules::kMaxLength}, job().head * p_.group});
+  }
+
+  /// Tiles go last to first: under a causal mask all of a head's jobs then start on the same one.
+  [[nodiscard]] IOATTN_DEVICE Step next_after(Step step) const {
+    while (true) {
+      const Step next = {jobs_.query_tiles(job(), step.head).last_before(step.tile), step.head};
+      if (next.tile >= 0 || step.head + 1 == (job().head + 1) * p_.group) return next;
+      step = {{.tile = rules::kMaxLength}, step.head + 1};
+    }
+  }
+
+  /// In QueryTiles.
+  [[nodiscard]] IOATTN_DEVICE int index_of(const Step& step) const {
+    return job().first_index + jobs_.index_within(job(), step.head, step.tile);
+  }
+
+  /// The last tile of keys to add to the step's dQ before this one, or -1.
+  [[nodiscard]] IOATTN_DEVICE int predecessor(const Step& step) const {
+    return jobs_.earlier_key_tiles(job(), step.head, step.tile).last_before(job().tile).tile;
+  }
+
+  static IOATTN_DEVICE Region keys(const Matrix& tensor) {
+    return keys_in(tensor, job().sequence, job().head, job().tile * kTile.keys);
+  }
+
+  static IOATTN_DEVICE Region queries(const Matrix& tensor, const Step& step) {
+    return queries_in(tensor, job().sequence, step.head, step.tile * kTile.queries);
+  }
+
+  static IOATTN_DEVICE Region own_slice(const Region& region) {
+    return region.from_column<kOps.element>(slice() * kTile.width);
+  }
+
+  IOATTN_DEVICE void load_keys() const { shared().k.template load<kDim>(own_slice(keys(p_.k))); }
+  IOATTN_DEVICE void load_values() const { shared().v.template load<kVDim>(keys(p_.v)); }
+
+  IOATTN_DEVICE void load_step(const Step& step, int stage) const {
+    shared().q[stage].template load<kDim>(own_slice(queries(p_.q, step)));
+    shared().dout[stage].template load<kVDim>(own_slice(queries(p_.dout, step)));
+    auto* to = reinterpret_cast<char*>(&shared().statistics[stage]);
+    const auto& statistics = p_.query_tiles.statistics_of<kTile.queries>(index_of(step));
+    const u32 byte = threadIdx.x * Piece::kBytes;
+    static_assert(sizeof(statistics) <= kTile.threads() * Piece::kBytes);
+    if (byte < sizeof(statistics))
+      start_copy(to + byte, reinterpret_cast<const char*>(&statistics) + byte);
+  }
+
+ private:
+  static constexpr int kSlices = kTile.slices(kOps);
+  // What a tile holds past these reaches only columns that are never stored.
+  static constexpr int kDim = lesser(kOps.dim, kTile.width);
+  static constexpr int kVDim = lesser(kOps.v_dim, kTile.width);
+
+  const BackwardParams& p_;
+  BackwardJobs<kOps.features, kTile.queries, kTile.keys, kOrdered> jobs_;
+};
+
+}  // namespace ioattn::cuda::mma

@@ -1,0 +1,61 @@
+// The part of a tensor that a tile comes from or goes to, and copies from it to shared memory.
+#pragma once
+
+#include "cuda/device/mma/params.h"
+#include "cuda/device/piece.cuh"
+#include "cuda/device/ptx/mma.cuh"
+
+namespace ioattn::cuda::mma {
+
+/// What is left of a sequence from a tile's corner on. A count may be negative.
+struct Region {
+  char* data;
+  i64 row_stride;
+  int rows;
+  int row_bytes;
+
+  template <Element kElement>
+  [[nodiscard]] IOATTN_DEVICE Region from_column(int column) const {
+    const int bytes = column * bytes_of(kElement);
+    return {data + bytes, row_stride, rows, row_bytes - bytes};
+  }
+};
+
+IOATTN_DEVICE Region queries_in(const Matrix& m, const rules::Sequence& s, int head, int first) {
+  return {m.rows.at(s, first, head), m.rows.row_stride, s.visibility.queries - first, m.row_bytes};
+}
+
+IOATTN_DEVICE Region key_rows_in(const Matrix& m, const rules::Sequence& s, int head, int first) {
+  return {m.rows.data + m.rows.offset(s.batch, s.first_key + first, head), m.rows.row_stride,
+          s.key_rows - first, m.row_bytes};
+}
+
+/// Without the padding.
+IOATTN_DEVICE Region keys_in(const Matrix& m, const rules::Sequence& s, int head, int first) {
+  Region region = key_rows_in(m, s, head, first);
+  region.rows = s.visibility.keys - first;
+  return region;
+}
+
+/// Fills a piece with `bytes` from `from`, and then zeros. Turing has no asynchronous copy.
+IOATTN_DEVICE void start_copy(char* to, const char* from, int bytes = Piece::kBytes) {
+  if constexpr (ptx::kCodePath >= 80) {
+    ptx::start_copy(ptx::shared_address(to), from, bytes);
+  } else {
+    Piece piece;
+    if (bytes == Piece::kBytes) {
+      ptx::load_read_only(from, piece.words);
+    } else {
+      piece = Piece::load(from, bytes);
+    }
+    piece.store(to);
+  }
+}
+
+/// Waits for the whole block, and all its copies.
+IOATTN_DEVICE void finish_copies() {
+  if constexpr (ptx::kCodePath >= 80) ptx::finish_copies();
+  ptx::sync_block();
+}
+
+}  // namespace ioattn::cuda::mma

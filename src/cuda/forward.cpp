@@ -1,0 +1,62 @@
+#include "cuda/forward.h"
+
+#include <utility>
+
+#include "cuda/hopper/tiles.h"
+#include "cuda/mma/tiles.h"
+#include "cuda/options.h"
+
+namespace ioattn::cuda {
+
+ForwardPlan::ForwardPlan(const ForwardCall& call, const Gpu& gpu, const Target& target,
+                         Arena& arena)
+    : problem_(call.problem),
+      staging_(arena),
+      arrays_{.q = staging_.input(per_query(problem_, call.q, problem_.dim)),
+              .k = staging_.input(per_key(problem_, call.k, problem_.dim)),
+              .v = staging_.input(per_key(problem_, call.v, problem_.v_dim)),
+              .out = staging_.output(per_query(problem_, call.out, problem_.v_dim))},
+      key_counts_(take_key_counts(problem_, arena)),
+      params_{weighting_of(problem_), 1} {
+  if (target.uses_hopper_family(problem_)) {
+    kernel_ = hopper::forward_kernel(problem_);
+  } else {
+    kernel_ = mma::forward_kernel(problem_, target);
+  }
+  const Geometry geometry =
+      std::visit([](const auto& kernel) { return kernel.geometry(); }, kernel_);
+  const int blocks = gpu.multiprocessors * geometry.resident;
+  Schedule& schedule = params_.schedule;
+  schedule.tiling = take_balanced_tiling(problem_, Side::queries, geometry.queries, blocks, arena);
+  // A counter has to be zeroed first, which only pays if there is something to balance.
+  if (geometry.persistent && !has_equal_tiles(problem_) && schedule.tiling.order.size() > blocks)
+    schedule.counter = arena.take<int>(1);
+
+  // The kernel takes the maximum before it scales, which needs a rate that is surely positive.
+  if (params_.scores.scale < 1e-30F) {
+    params_.prescale = std::exchange(params_.scores.scale, 1);
+    params_.scores.rate = static_cast<float>(kLog2E);
+  }
+  params_.sequences = sequences_with(problem_, key_counts_);
+  params_.masks = take_masks(problem_, Side::queries, arena);
+  params_.sinks = problem_.sinks;
+  params_.lse = statistic(problem_, call.lse).as_rows();
+  params_.lse_rest = statistic(problem_, call.lse_rest).as_rows();
+}
+
+void ForwardPlan::run(const Queue& queue) const {
+  int* counter = params_.schedule.counter;
+  staging_.copy_inputs(queue);
+  pack_mask({params_.masks.dense, key_counts_, counter}, queue);
+  if (problem_.sequences.packed()) {
+    pack_tiles(problem_, params_.schedule.tiling, {}, counter, queue);
+  } else if (counter != nullptr && !problem_.mask.on()) {
+    check(driver().cuMemsetD32Async(reinterpret_cast<CUdeviceptr>(counter), 0, 1, queue.stream),
+          "zero the workspace");
+  }
+  std::visit([&](const auto& kernel) { launch(kernel, problem_, arrays_, params_, queue); },
+             kernel_);
+  staging_.copy_outputs(queue);
+}
+
+}  // namespace ioattn::cuda

@@ -1,0 +1,27 @@
+// The forward pass: its share of the workspace, and its launches.
+#pragma once
+
+#include <variant>
+
+#include "cuda/hopper/launch.h"
+#include "cuda/mma/launch.h"
+#include "cuda/staging.h"
+
+namespace ioattn::cuda {
+
+class ForwardPlan {
+ public:
+  ForwardPlan(const ForwardCall& call, const Gpu& gpu, const Target& target, Arena& arena);
+
+  void run(const Queue& queue) const;
+
+ private:
+  const Problem& problem_;
+  std::variant<hopper::ForwardKernel, mma::ForwardKernel> kernel_;
+  Staging staging_;
+  Arrays arrays_;
+  int* key_counts_;
+  CommonForward params_;
+};
+
+}  // namespace ioattn::cuda

@@ -1,0 +1,41 @@
+#include "cuda/mma/kernels.h"
+
+namespace ioattn::cuda::mma {
+namespace {
+
+KernelSource instance(const Build& build, const std::string& function, const char* params,
+                      const std::string& more_arguments, int threads) {
+  const std::string method = spell("Method", {static_cast<int>(build.method)});
+  return source_of(
+      Stub{.header = "mma/" + function + ".cuh",
+           .scope = "ioattn::cuda::mma",
+           .function = function,
+           .template_arguments = spell(build.operands) + ", " + method + more_arguments,
+           .params = params,
+           .threads = threads,
+           .takes_all_registers = true,
+           .architecture = build.architecture});
+}
+
+}  // namespace
+
+KernelSource source_of(const ForwardKernel& kernel) {
+  const ForwardTile& t = kernel.tile;
+  const std::string tile = spell("ForwardTile", {t.width, t.warps, t.bands, t.keys});
+  return instance(kernel.build, "forward", "ForwardParams", ", " + tile, t.threads());
+}
+
+KernelSource source_of(const BackwardKernel& kernel) {
+  const BackwardTile& t = kernel.tile;
+  const std::string tile =
+      spell("BackwardTile", {t.width, t.warps, t.bands, t.keys, t.queries, t.stages});
+  return instance(kernel.build, "backward", "BackwardParams",
+                  ", " + tile + (kernel.ordered != 0 ? ", true" : ", false"), t.threads());
+}
+
+KernelSource source_of(const BiasGradientKernel& kernel) {
+  return instance(kernel.build, "bias_gradient", "BiasGradientParams", "",
+                  BiasGradientTile::kThreads);
+}
+
+}  // namespace ioattn::cuda::mma

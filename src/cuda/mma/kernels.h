@@ -1,0 +1,54 @@
+// The mma.sync kernels' configurations: all that goes into a compile, and so into the cache key.
+#pragma once
+
+#include "cuda/device/mma/params.h"
+#include "cuda/family.h"
+
+namespace ioattn::cuda::mma {
+
+/// The kernels take up to 255 registers a thread, which leaves room for this many warps.
+inline constexpr int kResidentWarps = 8;
+
+struct Build {
+  Architecture architecture;
+  Operands operands;
+  Method method;
+};
+
+struct ForwardKernel {
+  Build build;
+  ForwardTile tile;
+
+  [[nodiscard]] Geometry geometry() const {
+    return {.queries = tile.queries(), .keys = tile.keys, .resident = kResidentWarps / tile.warps};
+  }
+  bool operator<(const ForwardKernel& other) const { return precedes(*this, other); }
+};
+
+struct BackwardKernel {
+  Build build;
+  BackwardTile tile;
+  int ordered;
+
+  [[nodiscard]] Geometry geometry() const {
+    const int slices = tile.slices(build.operands);
+    return {.queries = tile.queries,
+            .keys = tile.keys,
+            .resident = kResidentWarps / tile.warps,
+            .dq_width = slices * tile.width,
+            .dq_adders = slices * tile.warps};
+  }
+  bool operator<(const BackwardKernel& other) const { return precedes(*this, other); }
+};
+
+struct BiasGradientKernel {
+  Build build;
+
+  bool operator<(const BiasGradientKernel& other) const { return precedes(*this, other); }
+};
+
+KernelSource source_of(const ForwardKernel& kernel);
+KernelSource source_of(const BackwardKernel& kernel);
+KernelSource source_of(const BiasGradientKernel& kernel);
+
+}  // namespace ioattn::cuda::mma

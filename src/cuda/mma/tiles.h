@@ -1,0 +1,12 @@
+// Which tile shapes serve a problem on a GPU. All tuning of the mma.sync kernels is here.
+#pragma once
+
+#include "cuda/mma/kernels.h"
+
+namespace ioattn::cuda::mma {
+
+ForwardKernel forward_kernel(const Problem& problem, const Target& target);
+BackwardKernel backward_kernel(const Problem& problem, const Target& target);
+BiasGradientKernel bias_gradient_kernel(const Problem& problem, const Target& target);
+
+}  // namespace ioattn::cuda::mma

@@ -1,0 +1,95 @@
+// Compiles what the Hopper family's tile table can choose.
+#include "compile.h"
+#include "cuda/hopper/tiles.h"
+
+namespace ioattn::cuda {
+namespace {
+
+// The worst that NVRTC 13.0 does, rounded up: 28 bytes forward at dim 16; and backward at dim 256,
+// mostly in the loaders, 180 with dropout and a block mask, and 312 with every option.
+constexpr int kPlainSpillBytes = 32;
+constexpr int kFeatureSpillBytes = 192;
+constexpr int kEverythingSpillBytes = 320;
+
+/// At lengths on either side of the table's thresholds.
+void add(std::vector<Problem>& problems, DType dtype, int dim, int v_dim,
+         const std::vector<Option>& options = {}) {
+  for (const int length : {64, 16384})
+    problems.push_back(problem_of(dtype, length, dim, v_dim, options));
+}
+
+/// Each tile shape, at its narrowest and its widest.
+std::vector<Problem> plain_problems() {
+  std::vector<Problem> all;
+  for (int dim = 16; dim <= 256; dim += 16) {
+    if (dim % 64 <= 16 || compiles_everything()) add(all, DType::bfloat16, dim, dim);
+  }
+  for (const int dim : {64, 128, 256}) add(all, DType::float16, dim, dim);
+  add(all, DType::bfloat16, 192, 128);
+  add(all, DType::bfloat16, 16, 256);
+  return all;
+}
+
+/// Each tile shape at its widest, where registers are scarcest.
+std::vector<Problem> problems_with(const std::vector<std::vector<Option>>& choices,
+                                   const std::vector<int>& dims = {64, 128, 192, 256}) {
+  std::vector<Problem> all;
+  for (const int dim : dims) {
+    for (const auto& options : choices) add(all, DType::bfloat16, dim, dim, options);
+  }
+  return all;
+}
+
+std::vector<Problem> problems_with_features() {
+  std::vector<Problem> all =
+      problems_with({{dropout}, {block_mask}, {dropout, block_mask}, {bias}});
+  const std::vector<Problem> narrow = problems_with(
+      {{padding_mask}, {window, sinks}, {float32_bias}, {unaligned_bias}, {alibi}, {softcap}},
+      {64, 128});
+  all.insert(all.end(), narrow.begin(), narrow.end());
+  return all;
+}
+
+std::vector<Problem> problems_with_everything() { return problems_with({{everything}}); }
+
+std::vector<KernelSource> forward_sources(const std::vector<Problem>& problems) {
+  std::set<hopper::ForwardKernel> kernels;
+  for (const Problem& problem : problems) kernels.insert(hopper::forward_kernel(problem));
+  return sources_of(kernels);
+}
+
+std::vector<KernelSource> backward_sources(const std::vector<Problem>& problems) {
+  std::set<hopper::BackwardKernel> kernels;
+  for (Problem problem : problems) {
+    const hopper::BackwardKernel kernel = hopper::backward_kernel(problem);
+    kernels.insert(kernel);
+    problem.deterministic = problem.dim == kernel.tile.width;
+    kernels.insert(hopper::backward_kernel(problem));
+  }
+  return sources_of(kernels);
+}
+
+TEST(TileTable, HopperForwardCompilesCleanly) {
+  expect_clean(forward_sources(plain_problems()), kPlainSpillBytes);
+  expect_clean(forward_sources(problems_with_features()), kFeatureSpillBytes);
+  expect_clean(forward_sources(problems_with_everything()), kEverythingSpillBytes);
+}
+
+TEST(TileTable, HopperBackwardCompilesCleanly) {
+  expect_clean(backward_sources(plain_problems()), kPlainSpillBytes);
+  expect_clean(backward_sources(problems_with_features()), kFeatureSpillBytes);
+  expect_clean(backward_sources(problems_with_everything()), kEverythingSpillBytes);
+}
+
+TEST(TileTable, HopperBiasGradientCompilesCleanly) {
+  const auto sources = [](const std::vector<Problem>& problems) {
+    std::set<hopper::BiasGradientKernel> kernels;
+    for (const Problem& problem : problems) kernels.insert(hopper::bias_gradient_kernel(problem));
+    return sources_of(kernels);
+  };
+  expect_clean(sources(problems_with({{bias}})), kFeatureSpillBytes);
+  expect_clean(sources(problems_with_everything()), kEverythingSpillBytes);
+}
+
+}  // namespace
+}  // namespace ioattn::cuda
