@@ -25,7 +25,7 @@ BackwardPlan::BackwardPlan(const BackwardCall& call, const Gpu& gpu, const Targe
                            Arena& arena)
     : call_(call),
       problem_(call.problem),
-      staging_(arena),
+      staging_(arena, target.uses_hopper_family(problem_)),
       arrays_{.q = staging_.input(per_query(problem_, call.q, problem_.dim)),
               .k = staging_.input(per_key(problem_, call.k, problem_.dim)),
               .v = staging_.input(per_key(problem_, call.v, problem_.v_dim)),

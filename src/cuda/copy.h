@@ -29,6 +29,7 @@ Array array_of(const Problem& problem, const rules::Broadcast& numbers);
 /// A contiguous fp32 array in the workspace, whose columns are adjacent, and then its rows.
 rules::Broadcast take_floats(const Index& size, Arena& arena);
 
+/// Columns that `from` lacks become zero.
 void copy(const Array& from, const Array& to, const Queue& queue);
 
 /// Sets every element to the low bits of `bits`.

@@ -17,6 +17,10 @@ Array distinct_part(Array tensor) {
   return tensor;
 }
 
+int padded_columns(const Array& tensor) {
+  return round_up(tensor.columns, kAccessBytes / tensor.element_bytes);
+}
+
 }  // namespace
 
 bool readable_in_place(const Array& tensor) {
@@ -30,25 +34,27 @@ bool readable_in_place(const Array& tensor) {
 }
 
 Array Staging::input(const Array& tensor) {
-  if (readable_in_place(tensor)) return tensor;
+  if (readable_in_place(tensor) && (has_tma_ || padded_columns(tensor) == tensor.columns))
+    return tensor;
   Array expanded = tensor;
   expanded.view = stage(distinct_part(tensor), false).view;
   return expanded;
 }
 
 Array Staging::output(const Array& tensor) {
-  const bool whole_accesses = tensor.columns * tensor.element_bytes % kAccessBytes == 0;
+  const bool whole_accesses = padded_columns(tensor) == tensor.columns;
   return whole_accesses && readable_in_place(tensor) ? tensor : stage(tensor, true);
 }
 
 Array Staging::stage(const Array& tensor, bool is_output) {
-  i64 elements = round_up(tensor.columns, kAccessBytes / tensor.element_bytes);
+  i64 elements = padded_columns(tensor);
   const auto next_stride = [&](int extent) {
     const i64 stride = extent > 1 ? elements : 0;
     elements *= extent;
     return stride;
   };
   Array stand_in = tensor;
+  if (!is_output) stand_in.columns = padded_columns(tensor);
   stand_in.view.column_stride = 1;
   stand_in.view.head_stride = next_stride(tensor.heads);
   stand_in.view.row_stride = next_stride(tensor.rows);

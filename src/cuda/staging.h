@@ -13,7 +13,8 @@ bool readable_in_place(const Array& tensor);
 
 class Staging {
  public:
-  explicit Staging(Arena& arena) : arena_(&arena) {}
+  /// Only TMA can end a row of an input within 16 bytes. Otherwise such rows are padded with zeros.
+  Staging(Arena& arena, bool has_tma) : arena_(&arena), has_tma_(has_tma) {}
 
   /// These return what the kernels should use: the tensor itself where they can.
   Array input(const Array& tensor);
@@ -32,6 +33,7 @@ class Staging {
   Array stage(const Array& tensor, bool is_output);
 
   Arena* arena_;
+  bool has_tma_;
   std::array<Entry, 8> entries_;
   std::size_t count_ = 0;
 };

@@ -92,7 +92,7 @@ struct Elements {
 };
 
 struct CopyParams {
-  Elements from;  ///< With null data, the low bytes of `fill` are written instead.
+  Elements from;  ///< Columns that it lacks get the low bytes of `fill`.
   Elements to;
   u64 fill;
 };

@@ -37,7 +37,7 @@ class BackwardLoader {
   IOATTN_DEVICE explicit BackwardLoader(const BackwardParams& p) : p_(p), jobs_(p) {}
 
   /// Jobs that wait for earlier ones are drawn from a counter, as blocks may start in any order.
-  [[nodiscard]] IOATTN_DEVICE bool take_job() const {
+  [[nodiscard]] IOATTN_DEVICE bool take_job() {
     if (threadIdx.x == 0) {
       const u32 number = kOrdered ? ptx::fetch_and_add(p_.schedule.counter, 1) : blockIdx.x;
       const auto place = p_.schedule.tiling.at(p_.sequences, number / kSlices, jobs_.heavy());
@@ -47,12 +47,13 @@ class BackwardLoader {
                       static_cast<int>(number % kSlices)};
     }
     ptx::sync_block();
-    return job().tile >= 0;
+    job_ = shared().job;
+    return job_.tile >= 0;
   }
 
   static IOATTN_DEVICE Shared& shared() { return ptx::shared_memory<Shared>(); }
-  static IOATTN_DEVICE const BackwardJob& job() { return shared().job; }
-  static IOATTN_DEVICE int slice() { return kSlices > 1 ? job().slice : 0; }
+  [[nodiscard]] IOATTN_DEVICE const BackwardJob& job() const { return job_; }
+  [[nodiscard]] IOATTN_DEVICE int slice() const { return kSlices > 1 ? job().slice : 0; }
 
   [[nodiscard]] IOATTN_DEVICE Step first_step() const {
     return next_after({{.tile = rules::kMaxLength}, job().head * p_.group});
@@ -60,11 +61,10 @@ class BackwardLoader {
 
   /// Tiles go last to first: under a causal mask all of a head's jobs then start on the same one.
   [[nodiscard]] IOATTN_DEVICE Step next_after(Step step) const {
-    while (true) {
-      const Step next = {jobs_.query_tiles(job(), step.head).last_before(step.tile), step.head};
-      if (next.tile >= 0 || step.head + 1 == (job().head + 1) * p_.group) return next;
-      step = {{.tile = rules::kMaxLength}, step.head + 1};
-    }
+    Step next = {jobs_.query_tiles(job(), step.head).last_before(step.tile), step.head};
+    IOATTN_NO_UNROLL while (next.tile < 0 && ++next.head < (job().head + 1) * p_.group)
+      next = {jobs_.query_tiles(job(), next.head).last_before(rules::kMaxLength), next.head};
+    return next;
   }
 
   /// In QueryTiles.
@@ -77,15 +77,15 @@ class BackwardLoader {
     return jobs_.earlier_key_tiles(job(), step.head, step.tile).last_before(job().tile).tile;
   }
 
-  static IOATTN_DEVICE Region keys(const Matrix& tensor) {
+  [[nodiscard]] IOATTN_DEVICE Region keys(const Matrix& tensor) const {
     return keys_in(tensor, job().sequence, job().head, job().tile * kTile.keys);
   }
 
-  static IOATTN_DEVICE Region queries(const Matrix& tensor, const Step& step) {
+  [[nodiscard]] IOATTN_DEVICE Region queries(const Matrix& tensor, const Step& step) const {
     return queries_in(tensor, job().sequence, step.head, step.tile * kTile.queries);
   }
 
-  static IOATTN_DEVICE Region own_slice(const Region& region) {
+  [[nodiscard]] IOATTN_DEVICE Region own_slice(const Region& region) const {
     return region.from_column<kOps.element>(slice() * kTile.width);
   }
 
@@ -100,7 +100,7 @@ class BackwardLoader {
     const u32 byte = threadIdx.x * Piece::kBytes;
     static_assert(sizeof(statistics) <= kTile.threads() * Piece::kBytes);
     if (byte < sizeof(statistics))
-      start_copy(to + byte, reinterpret_cast<const char*>(&statistics) + byte);
+      start_copy(to + byte, reinterpret_cast<const char*>(&statistics) + byte, true);
   }
 
  private:
@@ -110,6 +110,7 @@ class BackwardLoader {
   static constexpr int kVDim = lesser(kOps.v_dim, kTile.width);
 
   const BackwardParams& p_;
+  BackwardJob job_;
   BackwardJobs<kOps.features, kTile.queries, kTile.keys, kOrdered> jobs_;
 };
 

@@ -14,6 +14,10 @@ struct Region {
   int rows;
   int row_bytes;
 
+  [[nodiscard]] IOATTN_DEVICE Region from_row(int row) const {
+    return {data + row * row_stride, row_stride, rows - row, row_bytes};
+  }
+
   template <Element kElement>
   [[nodiscard]] IOATTN_DEVICE Region from_column(int column) const {
     const int bytes = column * bytes_of(kElement);
@@ -37,25 +41,21 @@ IOATTN_DEVICE Region keys_in(const Matrix& m, const rules::Sequence& s, int head
   return region;
 }
 
-/// Fills a piece with `bytes` from `from`, and then zeros. Turing has no asynchronous copy.
-IOATTN_DEVICE void start_copy(char* to, const char* from, int bytes = Piece::kBytes) {
+/// Copies a piece, or zeros if it does not exist. Turing has no asynchronous copy.
+IOATTN_DEVICE void start_copy(char* to, const char* from, bool exists) {
   if constexpr (ptx::kCodePath >= 80) {
-    ptx::start_copy(ptx::shared_address(to), from, bytes);
+    ptx::start_copy(ptx::shared_address(to), from, exists);
   } else {
-    Piece piece;
-    if (bytes == Piece::kBytes) {
-      ptx::load_read_only(from, piece.words);
-    } else {
-      piece = Piece::load(from, bytes);
-    }
+    Piece piece = {};
+    if (exists) ptx::load_read_only(from, piece.words);
     piece.store(to);
   }
 }
 
-/// Waits for the whole block, and all its copies.
+/// Waits for the whole block, and all its copies. Warps may call it from different branches.
 IOATTN_DEVICE void finish_copies() {
   if constexpr (ptx::kCodePath >= 80) ptx::finish_copies();
-  ptx::sync_block();
+  ptx::sync_at(1, static_cast<int>(blockDim.x));
 }
 
 }  // namespace ioattn::cuda::mma

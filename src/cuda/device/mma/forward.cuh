@@ -26,31 +26,24 @@ class ForwardBlock {
 
   IOATTN_DEVICE void run() {
     if (!take_job()) return;
-    rules::Visited step = next_after(rules::kMaxLength);
+    const auto tiles = jobs_.key_tiles(job_);
+    rules::Visited step = tiles.last_before(rules::kMaxLength);
     if (step.tile >= 0 && !kSliced) {
       shared_.q.template load<kOps.dim>(queries());
       shared_.k.template load<kOps.dim>(keys(p_.k, step));
     }
     while (step.tile >= 0) {
-      const rules::Visited next = next_after(step.tile);
-      const bool busy = sees_any(step);
-      Scores scores[kBands] = {};
-      const Region values = keys(p_.v, step).template from_column<kElement>(first_column());
+      const rules::Visited next = tiles.last_before(step.tile);
       finish_copies();
-      shared_.v.template load<kColumns>(values);
-      if constexpr (kSliced) {
-        Product::template add_slices<kOps.dim>(scores, Streamed{shared_.q, queries(), warp_row()},
-                                               Streamed{shared_.k, keys(p_.k, step), 0});
-      } else {
-        if (busy)
-          Product::template add<kOps.dim>(scores, shared_.q.rows(warp_row()), shared_.k.rows());
-        const Region next_keys = keys(p_.k, next);
-        finish_copies();
-        if (next.tile >= 0) shared_.k.template load<kOps.dim>(next_keys);
-      }
-      if (busy) {
+      shared_.v.template load<kColumns>(keys(p_.v, step).template from_column<kElement>(first_column()));
+      if (kSliced || sees_any(step)) {
+        Scores scores[kBands] = {};
+        multiply_keys(scores, step);
+        load_keys(next);
         weigh(scores, step);
         Product::template add<kTile.keys>(out_, scores, shared_.v.columns());
+      } else {
+        load_keys(next);
       }
       step = next;
     }
@@ -68,48 +61,62 @@ class ForwardBlock {
   using Shared = ForwardShared<kElement, kTile>;
   static_assert(sizeof(Shared) == kTile.shared_bytes(kElement));
 
-  /// The job lies in shared memory, rather than in scarce registers.
+  /// By way of shared memory, which lets the compiler keep the job in uniform registers.
   IOATTN_DEVICE bool take_job() {
-    const int index = static_cast<int>(blockIdx.x / kTile.slices(kOps));
-    const rules::Tiling::Place place = p_.schedule.tiling.at(p_.sequences, index, jobs_.heavy());
-    if (place.rank < 0) return false;
-    if (threadIdx.x == 0) shared_.job = {place.sequence, place.head, jobs_.tile_at(place)};
+    if (threadIdx.x == 0) {
+      const int index = static_cast<int>(blockIdx.x / kTile.slices(kOps));
+      const auto place = p_.schedule.tiling.at(p_.sequences, index, jobs_.heavy());
+      shared_.job = {place.sequence, place.head, place.rank < 0 ? -1 : jobs_.tile_at(place)};
+    }
     ptx::sync_block();
-    return true;
+    job_ = shared_.job;
+    return job_.tile >= 0;
   }
 
-  [[nodiscard]] IOATTN_DEVICE const Job& job() const { return shared_.job; }
-  [[nodiscard]] IOATTN_DEVICE int first_query() const { return job().tile * kTile.queries(); }
+  [[nodiscard]] IOATTN_DEVICE int first_query() const { return job_.tile * kTile.queries(); }
   [[nodiscard]] IOATTN_DEVICE int warp_row() const { return warp_ * kBands * kWarpRows; }
   [[nodiscard]] static IOATTN_DEVICE int first_column() {
     return static_cast<int>(blockIdx.x % kTile.slices(kOps)) * kTile.width;
   }
   [[nodiscard]] IOATTN_DEVICE rules::Span warp_queries() const {
-    return rules::tile_span(job().tile * kTile.warps + warp_, kBands * kWarpRows);
-  }
-  [[nodiscard]] IOATTN_DEVICE rules::Visited next_after(int tile) const {
-    return jobs_.key_tiles(job()).last_before(tile);
+    return rules::tile_span(job_.tile * kTile.warps + warp_, kBands * kWarpRows);
   }
   [[nodiscard]] IOATTN_DEVICE Region queries() const {
-    return queries_in(p_.q, job().sequence, job().head, first_query());
+    return queries_in(p_.q, job_.sequence, job_.head, first_query());
   }
   [[nodiscard]] IOATTN_DEVICE Region keys(const Matrix& tensor, rules::Visited step) const {
-    return keys_in(tensor, job().sequence, job().head / p_.group, step.tile * kTile.keys);
+    return keys_in(tensor, job_.sequence, job_.head / p_.group, 0).from_row(step.tile * kTile.keys);
   }
 
   [[nodiscard]] IOATTN_DEVICE bool sees_any(rules::Visited step) const {
-    const rules::Span seen = job().sequence.visibility.keys_of_any(warp_queries());
+    const rules::Span seen = job_.sequence.visibility.keys_of_any(warp_queries());
     return ptx::any_lane(seen.overlaps(rules::tile_span(step.tile, kTile.keys)));
+  }
+
+  IOATTN_DEVICE void multiply_keys(Scores (&scores)[kBands], rules::Visited step) {
+    if constexpr (kSliced) {
+      Product::template add_slices<kOps.dim>(scores, Streamed{shared_.q, queries(), warp_row()},
+                                             Streamed{shared_.k, keys(p_.k, step), 0});
+    } else {
+      Product::template add<kOps.dim>(scores, shared_.q.rows(warp_row()), shared_.k.rows());
+    }
+  }
+
+  /// Waits until V is here, and K is free.
+  IOATTN_DEVICE void load_keys(rules::Visited next) {
+    if constexpr (kSliced) return;
+    finish_copies();
+    if (next.tile >= 0) shared_.k.template load<kOps.dim>(keys(p_.k, next));
   }
 
   IOATTN_DEVICE void weigh(Scores (&scores)[kBands], rules::Visited step) {
     const rules::Span keys = rules::tile_span(step.tile, kTile.keys);
     const bool regular =
-        p_.prescale == 1 && job().sequence.visibility.sees_all(warp_queries(), keys);
+        p_.prescale == 1 && job_.sequence.visibility.sees_all(warp_queries(), keys);
     const int masks = masks_for(regular, step.partial);
     const auto tile = [&](int band) {
       const int query = warp_queries().begin + band * kWarpRows;
-      return WarpTile<false>{job().sequence, job().head, query, keys.begin};
+      return WarpTile<false>{job_.sequence, job_.head, query, keys.begin};
     };
     for_each_band<kBands>([&](int band) {
       const ScoreChanges<kElement, kOn, false> changes(p_.scores, p_.sequences.positions,
@@ -136,23 +143,23 @@ class ForwardBlock {
   }
 
   IOATTN_DEVICE void store_results() {
-    const rules::Sequence& sequence = job().sequence;
+    const rules::Sequence& sequence = job_.sequence;
     for_each_band<kBands>([&](int band) {
-      const RowEnds<kOps> ends(p_, softmax_[band], sequence, job().head);
+      const RowEnds<kOps> ends(p_, softmax_[band], sequence, job_.head);
       out_[band].scale_rows(ends.factors);
       ends.for_each_lse([&](int row, float lse, float rest) {
         const int query = warp_queries().begin + band * kWarpRows + row;
         if (query >= sequence.visibility.queries || first_column() > 0) return;
-        if (p_.lse.data != nullptr) statistic(p_.lse, sequence, query, job().head) = lse;
+        if (p_.lse.data != nullptr) statistic(p_.lse, sequence, query, job_.head) = lse;
         if (kOn.lse_rest != 0 && p_.lse_rest.data != nullptr)
-          statistic(p_.lse_rest, sequence, query, job().head) = rest;
+          statistic(p_.lse_rest, sequence, query, job_.head) = rest;
       });
     });
     // Only this warp has read these rows of Q.
     ptx::sync_warp();
     shared_.q.rows(warp_row()).write(out_);
     ptx::sync_block();
-    const Region out = queries_in(p_.out, sequence, job().head, first_query());
+    const Region out = queries_in(p_.out, sequence, job_.head, first_query());
     shared_.q.store(out.from_column<kElement>(first_column()));
   }
 
@@ -160,6 +167,7 @@ class ForwardBlock {
   Shared& shared_ = ptx::shared_memory<Shared>();
   ForwardJobs<kOn, kTile.queries(), kTile.keys> jobs_;
   int warp_ = ptx::warp();
+  Job job_;
   rules::DropoutKey seed_;
   OnlineSoftmax<kElement> softmax_[kBands];
   Accumulator<kColumns> out_[kBands] = {};

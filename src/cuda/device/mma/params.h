@@ -78,7 +78,7 @@ struct BiasGradientTile {
   }
 };
 
-/// Its rows are aligned to 16 bytes.
+/// Its rows are aligned to 16 bytes, and padded to as many: an input's with zeros.
 struct Matrix {
   Rows rows;
   int row_bytes;

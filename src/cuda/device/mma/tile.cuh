@@ -61,28 +61,17 @@ class alignas(kPanelBytes) SharedTile {
   /// For one that sums down the columns.
   IOATTN_DEVICE View<kElement, kRows, true> columns(u32 column = 0) { return {bytes_, 0, column}; }
 
-  /// Starts to load the first `kUsed` columns, with zeros for what the region lacks.
+  /// Starts to load the panels of the first `kUsed` columns, with zeros for what the region lacks.
   template <int kUsed = kColumns>
   IOATTN_DEVICE void load(const Region& from) {
-    if (from.rows >= kRows && from.row_bytes >= kUsed * kBytes) {
-      IOATTN_UNROLL for (int down = 0; down < kRows; down += kRowsAtOnce) {
-        for_each_piece<kUsed>(from, down, [](char* own, char* far, int) { start_copy(own, far); });
-      }
-    } else {
-      IOATTN_NO_UNROLL for (int down = 0; down < kRows; down += kRowsAtOnce) {
-        for_each_piece<kUsed>(from, down, [](char* own, char* far, int bytes) {
-          start_copy(own, far, clamped(bytes, 0, int{Piece::kBytes}));
-        });
-      }
-    }
+    for_each_piece<kUsed>(from, [](char* own, char* far, bool exists) { start_copy(own, far, exists); });
   }
 
   IOATTN_DEVICE void store(const Region& to) {
-    IOATTN_UNROLL for (int down = 0; down < kRows; down += kRowsAtOnce) {
-      for_each_piece<kColumns>(to, down, [](char* own, char* far, int bytes) {
-        if (bytes > 0) reinterpret_cast<const Piece*>(own)->store(far);
-      });
-    }
+    for_each_piece<kColumns>(to, [](char* own, char* far, bool exists) {
+      const Piece piece = *reinterpret_cast<const Piece*>(own);
+      if (exists) piece.store(far);
+    });
   }
 
  private:
@@ -90,17 +79,20 @@ class alignas(kPanelBytes) SharedTile {
   static constexpr int kPanelPieces = kPanelBytes / Piece::kBytes;
   static constexpr int kRowsAtOnce = kThreads / kPanelPieces;
 
-  /// Calls visit(here, there, the bytes that the region has from there on) for the thread's pieces.
+  /// Calls visit(here, in the region, whether the region has it) for the thread's pieces.
   template <int kUsed, class Visit>
-  IOATTN_DEVICE void for_each_piece(const Region& region, int down, Visit visit) {
-    const int row = static_cast<int>(threadIdx.x / kPanelPieces);
-    const int byte = static_cast<int>(threadIdx.x % kPanelPieces * Piece::kBytes);
+  IOATTN_DEVICE void for_each_piece(const Region& region, Visit visit) {
+    const u32 thread = ptx::fresh_thread();
+    const int row = static_cast<int>(thread / kPanelPieces);
+    const int byte = static_cast<int>(thread % kPanelPieces * Piece::kBytes);
     if (kRows < kRowsAtOnce && row >= kRows) return;
-    char* far = region.data + row * region.row_stride + byte + down * region.row_stride;
-    const int bytes = row + down < region.rows ? region.row_bytes - byte : 0;
-    IOATTN_UNROLL for (int first = 0; first < kUsed * kBytes; first += kPanelBytes) {
-      if (first + kPanelBytes > kUsed * kBytes && first + byte >= kUsed * kBytes) break;
-      visit(rows().at(row, byte / kBytes, down, first / kBytes), far + first, bytes - first);
+    char* far = region.data + (row * region.row_stride + byte);
+    IOATTN_UNROLL for (int down = 0; down < kRows; down += kRowsAtOnce) {
+      IOATTN_UNROLL for (int first = 0; first < kUsed * kBytes; first += kPanelBytes) {
+        const bool exists = row < region.rows - down && byte < region.row_bytes - first;
+        visit(rows().at(row, byte / kBytes, down, first / kBytes), far + first, exists);
+      }
+      far += kRowsAtOnce * region.row_stride;
     }
   }
 

@@ -117,11 +117,13 @@ IOATTN_DEVICE int lane() { return static_cast<int>(threadIdx.x % 32); }
 
 /// For code that runs seldom. Whatever derives from lane(), the compiler computes once and keeps in
 /// registers for good, even if others then spill.
-IOATTN_DEVICE int fresh_lane() {
+IOATTN_DEVICE u32 fresh_thread() {
   u32 thread;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return static_cast<int>(thread % 32);
+  return thread;
 }
+
+IOATTN_DEVICE int fresh_lane() { return static_cast<int>(fresh_thread() % 32); }
 
 /// Lane 0's value. The compiler then knows it to be uniform, and keeps what derives from it in
 /// uniform registers.

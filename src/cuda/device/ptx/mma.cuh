@@ -40,11 +40,13 @@ IOATTN_DEVICE u32 round_to_tf32(float x) {
   return bits;
 }
 
-/// Starts to fill 16 bytes of shared memory, with `bytes` from `from` and then zeros.
-IOATTN_DEVICE void start_copy(u32 to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(bytes)
-               : "memory");
+/// Starts to copy 16 bytes to shared memory. If the source does not exist, they are zeros.
+IOATTN_DEVICE void start_copy(u32 to, const void* from, bool exists) {
+  asm volatile(
+      "{.reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      " cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent;}" ::"r"(to),
+      "l"(from), "r"(exists ? 1 : 0)
+      : "memory");
 }
 
 /// This thread's.
