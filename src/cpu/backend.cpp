@@ -62,7 +62,7 @@ class BackwardPlan {
   BackwardPlan(Arena& arena, const Problem& problem, int threads)
       : problem_(problem),
         threads_(threads),
-        row_bytes_(key_sums_stride(problem) * size_of(accumulator_of(problem.dtype))),
+        row_bytes_(key_sums_stride(problem) * number_bytes(problem)),
         scratch_(arena, workers(problem, problem.kv_heads, most_tasks_per_head(), threads),
                  bytes_of<BackwardScratch>(problem)),
         head_sums_(arena, lesser<i64>(threads, tensor_heads()), problem.keys * row_bytes_),

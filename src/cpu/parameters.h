@@ -23,8 +23,7 @@ class ParameterPlan {
                  lesser<i64>(threads, sinks_ + planes() * all_row_tiles() * all_column_tiles()),
                  bytes_of<BackwardScratch>(call.problem)),
         sums_(arena, scratch_.count(),
-              row_tiles_ * column_tiles_ * kQueryTile * kKeyTile *
-                  size_of(accumulator_of(call.problem.dtype))) {}
+              row_tiles_ * column_tiles_ * kQueryTile * kKeyTile * number_bytes(call.problem)) {}
 
   void run(const BackwardCall& call, const Kernels& kernels) const {
     if (scratch_.count() == 0) return;

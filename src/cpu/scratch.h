@@ -1,4 +1,5 @@
-// The buffers that a task works in. T is the type of the arithmetic: float, or double for fp64.
+// The buffers that a task works in. T is the type of the arithmetic: float, or double if
+// `in_double`.
 //
 // A name that ends in _t is a transposed tile, with a column for each query. Vectors run along the
 // queries, so a softmax needs no sum across lanes and no key is ever padded.
@@ -9,6 +10,7 @@
 
 #include "core/arena.h"
 #include "core/problem.h"
+#include "cpu/precision.h"
 #include "cpu/task.h"
 
 namespace ioattn::cpu {
@@ -49,7 +51,7 @@ Matrix<T> take_transposed(Arena& arena, int rows) {
 
 /// The most query tiles in a block, if each query keeps `values` numbers.
 inline int block_tiles(const Problem& problem, int values) {
-  const int tile_bytes = kQueryTile * values * (problem.dtype == DType::float64 ? 8 : 4);
+  const int tile_bytes = kQueryTile * values * number_bytes(problem);
   const int most = lesser(kMaxBlockTiles, ceil_div(problem.queries, kQueryTile));
   return greater(1, lesser(kBlockBytes / tile_bytes, most));
 }
@@ -132,7 +134,7 @@ struct BackwardScratch : StepScratch<T> {
 template <template <class> class Buffers>
 std::size_t bytes_of(const Problem& problem) {
   Arena arena;
-  if (problem.dtype == DType::float64) {
+  if (in_double(problem)) {
     [[maybe_unused]] const Buffers<double> buffers(arena, problem);
   } else {
     [[maybe_unused]] const Buffers<float> buffers(arena, problem);

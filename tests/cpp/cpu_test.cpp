@@ -8,6 +8,7 @@
 
 #include "core/validate.h"
 #include "cpu/backend.h"
+#include "cpu/precision.h"
 #include "support/harness.h"
 
 namespace ioattn::testing {
@@ -158,7 +159,7 @@ TEST_P(Cpu, HiddenCellsAreNeverRead) {
 
 TEST_P(Cpu, PackedWorkspaceIsLinearWhateverTheOffsets) {
   const auto bytes = [](int tokens, const Integers& offsets) {
-    Inputs inputs = random_inputs(dtype(), {.queries = tokens, .keys = tokens, .dim = 1});
+    Inputs inputs = random_inputs(dtype(), {.queries = tokens, .keys = tokens, .dim = 2});
     inputs.cu_seqlens_q = inputs.cu_seqlens_k = offsets;
     const Tensors tensors(inputs, device());
     return workspace_size(tensors.for_backward(), tensors.options);
@@ -218,10 +219,18 @@ TEST_P(Cpu, EmptyRowsIgnoreTheirQueryAndDout) {
 TEST_P(Cpu, LoneKeyHasNoScoreGradientUnderDropout) {
   // A 16-bit output is rounded once more, unless the gain is a power of two.
   const double p = size_of(dtype()) == 2 ? 0.5 : 0.3;
-  Inputs inputs =
-      random_inputs(dtype(), {.queries = 70, .keys = 70}, {.dropout_p = p, .window = {0, 0}});
-  inputs.dlse.reset();
-  EXPECT_TRUE(run(inputs).dq == Array(inputs.q.shape));
+  for (const int length : {70, 300}) {  // A small call and a large one.
+    Inputs inputs = random_inputs(dtype(), {.queries = length, .keys = length},
+                                  {.dropout_p = p, .window = {0, 0}});
+    inputs.dlse.reset();
+    EXPECT_TRUE(run(inputs).dq == Array(inputs.q.shape)) << length;
+  }
+}
+
+TEST_P(Cpu, LoneKeyHasAllTheWeightWithoutTheLsesRest) {
+  const Inputs inputs =
+      random_inputs(dtype(), {.queries = 70, .keys = 70}, {.scale = 1000, .window = {0, 0}});
+  EXPECT_TRUE(run(inputs).dv == inputs.dout);
 }
 
 TEST_P(Cpu, LowLseRebuildsNoProbabilityAboveOne) {
@@ -288,8 +297,11 @@ TEST_P(Cpu, OffsetsPass32Bits) {
 TEST_P(Cpu, SmallWeightsKeepTheirRelativeAccuracy) {
   constexpr int kCount = 4000;
   const double lowest = dtype() == DType::float16 ? -9 : dtype() == DType::float64 ? -590 : -68;
-  Inputs inputs = random_inputs(dtype(), {.queries = kCount, .keys = 2, .heads = 1, .dim = 1});
-  inputs.k.values = inputs.v.values = {0, 1};
+  // Padding makes the call so large that fp32 is computed in fp32.
+  constexpr int kKeys = static_cast<int>(cpu::kSmallCall / kCount);
+  Inputs inputs = random_inputs(dtype(), {.queries = kCount, .keys = kKeys, .heads = 1, .dim = 1});
+  inputs.kv_lengths = {2};
+  for (const int key : {0, 1}) inputs.k.values[key] = inputs.v.values[key] = key;
   for (int i = 0; i < kCount; ++i) inputs.q.values[i] = round_to(dtype(), lowest * i / kCount);
   const Array out = run(inputs).out;
   for (int i = 0; i < kCount; ++i) {

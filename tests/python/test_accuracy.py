@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from accuracy import check
-from harness import DTYPES, Shape, random_inputs
+from cases import case
+from harness import DTYPES, Shape, random_inputs, run
 
 # A GPU compiles kernels for each pair, rounded up to multiples of 16: other tests keep to these.
 HEAD_DIMS = [
@@ -89,6 +90,37 @@ def test_anchors(device, anchor):
 
 def test_anchor_alone_hides_nothing(device):
     check(random_inputs(Shape(), device), anchor=-50)
+
+
+@pytest.mark.parametrize(
+    ("features", "shape", "options", "seed"),
+    [
+        # Far from the keys, ALiBi makes a score's last place coarse.
+        ("alibi-sinks", Shape(1, 100, 2, dim=1), {"anchor": 149}, 226),
+        ("alibi-sinks", Shape(1, 2, 184, 6, 2, 21, 56), {"anchor": -219}, 79),
+        ("alibi-bias", Shape(1, 2, 4, dim=3, v_dim=2), {"anchor": -106}, 163),
+        # dout . v and dout . out nearly cancel, but their roundings do not.
+        ("sinks", Shape(3, 299, 1, 2, 1, 70, 59), {"scale": -0.1}, 154),
+        ("sinks", Shape(3, 8000, 1, 6, 1, 70, 59), {"scale": -0.1}, 2),  # Too large for float64.
+        ("", Shape(1, 200, 3, dim=1, v_dim=42), {}, 288),
+        # A few large weights make most of each gradient.
+        ("", Shape(1, 130, 185, 2, 1, 1), {}, 242),
+        ("", Shape(1, 130, 185, 2, 1, 1), {}, 125),
+        ("", Shape(1, 3, 160, dim=6), {}, 26),
+    ],
+    ids=str,
+)
+def test_float32_calls_where_plain_attention_is_lucky(features, shape, options, seed):
+    """Computed as a long sequence is, each of these would break the rule, by up to 2.5 times."""
+    inputs, drawn = case(features, shape, "cpu", torch.float32, seed=seed)
+    check(inputs._replace(dlse=None), **drawn, **options)
+
+
+@pytest.mark.parametrize("scale", [1, 1e3, 1e6, 1e9, 1e20])
+def test_float32_lone_key_has_all_the_weight_at_any_score(scale):
+    inputs = random_inputs(Shape(queries=50, keys=50), "cpu", torch.float32)
+    results = run(inputs, window=(0, 0), scale=scale)
+    torch.testing.assert_close(results.dv, inputs.dout, rtol=2**-23, atol=0)
 
 
 def test_lse_gradient(device, dtype, causal):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from accuracy import check
 from cases import CHANGES, FEATURES, case
-from harness import Shape, coin_flips, logits, slopes
+from harness import DTYPES, Shape, coin_flips, logits, slopes
 from test_layouts import LAYOUTS
 
 SWITCHES = ["sparse", "dropout", *CHANGES.split("-")]
@@ -45,15 +45,12 @@ GPU_VARIANTS = [
     Variant("sparse-dropout-softcap-sinks", 256, deterministic=True),
 ]
 
-# The draws change with Hypothesis's version, so the rule must hold for any. In float32, with few
-# keys or dims, rounding alone breaks it in about 1 draw of 300. The other dtypes run the same
-# code.
 ANY_VARIANT = st.builds(
     Variant,
     features=st.tuples(*(st.sampled_from(["", name]) for name in SWITCHES)).map("-".join),
     dim=st.integers(1, 80),
     v_dim=st.none() | st.integers(1, 80),
-    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float64]),
+    dtype=st.sampled_from(DTYPES["cpu"]),
     deterministic=st.booleans(),
     float32_bias=st.booleans(),
     learned_bias=st.booleans(),

@@ -9,6 +9,13 @@
 
 namespace ioattn::cpu::IOATTN_ISA {
 
+/// With few keys, dout . v and delta nearly cancel, and fp32 shows what is left of their roundings.
+/// Short runs gather less of those, but would cost a long sequence 3% of this pass.
+inline int run_over_values(const Tile& tile) {
+  const bool few_keys = tile.sequence.visibility.keys <= kKeyTile;
+  return few_keys && tile.problem.dtype == DType::float32 ? kRun / 4 : kRun;
+}
+
 /// Packs a query tile's dout and its statistics, whose spare lanes give a probability of zero.
 template <class T>
 void pack_statistics(const BackwardCall& call, const Tile& tile, const BackwardScratch<T>& scratch,
@@ -18,8 +25,8 @@ void pack_statistics(const BackwardCall& call, const Tile& tile, const BackwardS
   pack_transposed(tile.query_rows(call.out, v_dim), scratch.staging, scratch.out_t);
   // Where one key has all the weight, out is that key's value, and its dscore cancels exactly.
   for (int i = 0; i < tile.queries.size(); i += kLanes<T>) {
-    store(queries.delta + i,
-          column_dots(scratch.out_t.from(0, i), queries.dout_t.from(0, i), v_dim));
+    store(queries.delta + i, column_dots(scratch.out_t.from(0, i), queries.dout_t.from(0, i), v_dim,
+                                         run_over_values(tile)));
     store(queries.lse + i, splat(kInfinity<T>));
     store(queries.lse_rest + i, Vec<T>{});
   }
@@ -49,12 +56,14 @@ class ScoreGradients {
     const Queries& queries = scratch_.tiles[index];
     if (!std::exchange(started_[index], true)) start(tile, queries);
     compute_scores<T>(tile, scratch_.k.from(first_key), queries.q_t, scratch_);
+    round_scores<T>(tile, scratch_.scores_t, problem_.has_lse_rest ? kHugeScore : 0);
     multiply<T>({.left = as_is(scratch_.v.from(first_key)),
                  .right = queries.dout_t,
                  .result = scratch_.dscores_t,
                  .rows = tile.keys.size(),
                  .columns = tile.queries.size(),
-                 .depth = problem_.v_dim});
+                 .depth = problem_.v_dim,
+                 .run = run_over_values(tile)});
     dropout_.draw(tile);
     dropout_.apply(tile, scratch_.dscores_t);
     differentiate_softmax(tile, queries);

@@ -11,7 +11,7 @@ namespace ioattn::cpu::IOATTN_ISA {
 
 inline void forward(const ForwardCall& call, const ForwardTask& task, void* scratch) {
   Arena arena(scratch);
-  if (call.problem.dtype == DType::float64) {
+  if (in_double(call.problem)) {
     Forward<double>(call, task, arena).run();
   } else {
     Forward<float>(call, task, arena).run();
@@ -21,7 +21,7 @@ inline void forward(const ForwardCall& call, const ForwardTask& task, void* scra
 inline void backward(const BackwardCall& call, const BackwardTask& task, void* scratch,
                      void* sums) {
   Arena arena(scratch);
-  if (call.problem.dtype == DType::float64) {
+  if (in_double(call.problem)) {
     Backward<double>(call, task, arena, sums).run();
   } else {
     Backward<float>(call, task, arena, sums).run();
@@ -30,7 +30,7 @@ inline void backward(const BackwardCall& call, const BackwardTask& task, void* s
 
 inline void dbias(const BackwardCall& call, const BiasTask& task, void* scratch, void* sums) {
   Arena arena(scratch);
-  if (call.problem.dtype == DType::float64) {
+  if (in_double(call.problem)) {
     BiasGradient<double>(call, task, arena, sums).run();
   } else {
     BiasGradient<float>(call, task, arena, sums).run();
@@ -39,7 +39,7 @@ inline void dbias(const BackwardCall& call, const BiasTask& task, void* scratch,
 
 inline void dsink(const BackwardCall& call, int head, void* scratch) {
   Arena arena(scratch);
-  if (call.problem.dtype == DType::float64) {
+  if (in_double(call.problem)) {
     differentiate_sink<double>(call, head, arena);
   } else {
     differentiate_sink<float>(call, head, arena);

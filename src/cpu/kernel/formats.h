@@ -22,7 +22,7 @@ struct Plain {
 template <class Element, class T>
 using LanesOf = typename VectorOf<Element, kLanes<T> * sizeof(Element)>::Type;
 
-/// For an option's tensor beside fp64 inputs.
+/// For a small fp32 call, and for an option's tensor beside fp64 inputs.
 struct Float32InDouble {
   using Element = float;
   using Stored = LanesOf<float, double>;
@@ -30,6 +30,13 @@ struct Float32InDouble {
   static Vec<double> widen(Stored x) { return __builtin_convertvector(x, Vec<double>); }
   static Stored narrow(Vec<double> x) { return __builtin_convertvector(x, Stored); }
 };
+
+template <class T>
+inline Vec<T> nearest_float(Vec<T> x) {
+  if constexpr (std::is_same_v<T, double>)
+    return Float32InDouble::widen(Float32InDouble::narrow(x));
+  return x;
+}
 
 template <class T>
 struct Boolean {

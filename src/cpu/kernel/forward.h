@@ -30,6 +30,7 @@ class Forward {
   void step(const Tile& tile, int index, int first_key) {
     const Queries& queries = scratch_.tiles[index];
     compute_scores(tile, scratch_.k.from(first_key), queries.q_t, scratch_);
+    round_scores<T>(tile, scratch_.scores_t, kHugeScore);
     update_softmax(tile, queries);
     dropout_.draw(tile);
     dropout_.apply(tile, scratch_.scores_t);
@@ -102,10 +103,8 @@ class Forward {
         queries.sum[i] = static_cast<T>(total.sum / shrink);
       }
       if (call_.lse.data == nullptr) continue;
-      const auto lse = static_cast<T>(total.lse());
-      tile.statistic<T>(call_.lse, i) = lse;
-      if (call_.lse_rest.data == nullptr) continue;
-      tile.statistic<T>(call_.lse_rest, i) = static_cast<T>(total.rest(lse));
+      const double lse = tile.set_statistic(call_.lse, i, total.lse());
+      if (call_.lse_rest.data != nullptr) tile.set_statistic(call_.lse_rest, i, total.rest(lse));
     }
   }
 

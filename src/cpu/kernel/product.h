@@ -44,6 +44,7 @@ struct Product {
   Update update = Update::assign;
   T scale = 1;
   const T* column_scales = nullptr;
+  int run = kRun;
 };
 
 /// The sums of a patch, one row of the right operand and one broadcast fill the registers.
@@ -116,8 +117,8 @@ void multiply_panels(const Product<T>& p, int column) {
 
 template <class T>
 void multiply(Product<T> p) {
-  for (int remaining = p.depth; remaining > 0; remaining -= kRun) {
-    p.depth = lesser(remaining, kRun);
+  for (int remaining = p.depth; remaining > 0; remaining -= p.run) {
+    p.depth = lesser(remaining, p.run);
     multiply_panels<kPatchVectors>(p, 0);
     p.left.data += p.depth * p.left.depth_stride;
     p.right = p.right.from(p.depth);
@@ -128,11 +129,11 @@ void multiply(Product<T> p) {
 /// The dot products of one vector of columns of `a` with the same of `b`, rounded just as
 /// `multiply` would round them.
 template <class T>
-Vec<T> column_dots(Matrix<T> a, Matrix<T> b, int depth) {
+Vec<T> column_dots(Matrix<T> a, Matrix<T> b, int depth, int run) {
   Vec<T> total{};
-  for (int first = 0; first < depth; first += kRun) {
+  for (int first = 0; first < depth; first += run) {
     Vec<T> sum{};
-    for (int i = first; i < lesser(first + kRun, depth); ++i) {
+    for (int i = first; i < lesser(first + run, depth); ++i) {
       sum = mul_add(load(a[i]), load(b[i]), sum);
     }
     total += sum;

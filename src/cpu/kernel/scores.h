@@ -76,6 +76,20 @@ void compute_scores(const Tile& tile, Matrix<T> k, Matrix<T> q_t, const StepScra
   if (tile.partly_masked) hide_masked(tile, scratch);
 }
 
+/// Up to here, an fp32 LSE and its rest together give a weight to fp32's precision.
+inline constexpr float kHugeScore = 0x1p24F;
+
+/// Where fp32 is computed in double, rounds the scores of magnitude `least` or more as the LSE is
+/// rounded. A key that has all the weight then still gets exactly 1 from it.
+template <class T>
+void round_scores(const Tile& tile, Matrix<T> scores_t, T least) {
+  if (std::is_same_v<T, float> || tile.problem.dtype != DType::float32) return;
+  for_each_vector<T>(tile, [=](int key, int i) {
+    const Vec<T> score = load(scores_t[key] + i);
+    store(scores_t[key] + i, magnitude<T>(score) < least ? score : nearest_float<T>(score));
+  });
+}
+
 /// Takes the gradients of the scores last computed back to those of the scaled products.
 template <class T>
 void differentiate_softcap(const Tile& tile, Matrix<T> squashed_t, Matrix<T> dscores_t) {

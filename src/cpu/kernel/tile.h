@@ -35,8 +35,20 @@ struct Tile {
 
   /// What a tensor such as the LSE holds for the tile's query number `i`.
   template <class T>
-  [[nodiscard]] T& statistic(const View& view, int i) const {
-    return *view.row<T>(sequence.batch, sequence.first_query + queries.begin + i, head);
+  [[nodiscard]] T statistic(const View& view, int i) const {
+    if (problem.dtype == DType::float64) return static_cast<T>(element<double>(view, i));
+    return element<float>(view, i);
+  }
+
+  /// Returns what was stored, which is `x` rounded.
+  double set_statistic(const View& view, int i, double x) const {
+    if (problem.dtype == DType::float64) return element<double>(view, i) = x;
+    return element<float>(view, i) = static_cast<float>(x);
+  }
+
+  template <class Element>
+  [[nodiscard]] Element& element(const View& view, int i) const {
+    return *view.row<Element>(sequence.batch, sequence.first_query + queries.begin + i, head);
   }
 };
 

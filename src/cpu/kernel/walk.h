@@ -59,8 +59,10 @@ template <class T>
 void apply_gain(const Tile& tile, Matrix<T> v) {
   const auto gain = static_cast<T>(tile.problem.dropout_gain);
   for (int key = 0; key < tile.keys.size(); ++key) {
-    for (int c = 0; c < tile.problem.v_dim; c += kLanes<T>)
-      store(v[key] + c, load(v[key] + c) * gain);
+    for (int c = 0; c < tile.problem.v_dim; c += kLanes<T>) {
+      const Vec<T> value = load(v[key] + c) * gain;
+      store(v[key] + c, tile.problem.dtype == DType::float64 ? value : nearest_float<T>(value));
+    }
   }
 }
 
