@@ -22,7 +22,7 @@ struct ForwardTensors {
   Tensor out = {};     ///< (batch, queries, heads, v_dim)
   Tensor lse = {};     ///< (batch, heads, queries) in accumulator_of(q.dtype); optional
   /// Like lse, and optional: what rounding took from it. backward() needs it where a row's scores
-  /// are all huge, as under a bias of the dtype's lowest value.
+  /// are all huge, as under a bias of the dtype's lowest value, and for float32's last bits.
   Tensor lse_rest = {};
 };
 

@@ -12,7 +12,6 @@ from ioattn._autograd import Gradients, incoming, once, recorded
 from ioattn._options import Options, Scalars, Tensors
 
 _CONSTANTS = (None,) * (len(Tensors._fields) - 2)
-_SMALL_CALL = 2**24  # At least kSmallCall in cpu/precision.h.
 
 
 def _forward(
@@ -45,14 +44,11 @@ def _backward(
     return dq, dk, dv, dbias, dsinks
 
 
-def _needs_rest(q: Tensor, k: Tensor, options: Options) -> bool:
-    """A bias can make a whole row so large that its LSE rounds the log of the sum away. ALiBi far
-    from the keys takes fewer bits, which only gradients wider than 16 bits miss. A small
-    float32 call is computed in float64, and its LSE would be the largest error left."""
-    if q.dtype == torch.float32 and q.numel() * shape_of(k, options.rank())[-3] <= _SMALL_CALL:
-        return True
-    tensors = options.tensors
-    return tensors.bias is not None or (tensors.alibi_slopes is not None and q.element_size() > 2)
+def _needs_rest(q: Tensor, tensors: Tensors) -> bool:
+    """A bias can make a whole row so large that its LSE rounds the log of the sum away. Gradients
+    wider than 16 bits miss even the last bits: in float32, and under ALiBi far from the keys."""
+    far = tensors.alibi_slopes is not None and q.element_size() > 2
+    return far or tensors.bias is not None or q.dtype == torch.float32
 
 
 class _Attention(Function):
@@ -61,7 +57,7 @@ class _Attention(Function):
         ctx: Any, scalars: Scalars, q: Tensor, k: Tensor, v: Tensor, *tensors: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         options = Options(scalars, Tensors(*tensors))
-        out, lse, rest = _forward(q, k, v, options, True, _needs_rest(q, k, options))
+        out, lse, rest = _forward(q, k, v, options, True, _needs_rest(q, options.tensors))
         ctx.save_for_backward(q, k, v, out, lse, rest, *tensors)
         ctx.set_materialize_grads(False)
         ctx.scalars = scalars

@@ -6,7 +6,6 @@
 namespace ioattn::cpu {
 
 /// Multiply-adds in the forward pass. One core takes about a millisecond over this many in double.
-/// Python's _passes.py keeps the LSE's rest up to the same size.
 inline constexpr double kSmallCall = 0x1p24;
 
 /// A small fp32 call is computed in double. Its largest error is the worst of only a few roundings,

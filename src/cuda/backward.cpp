@@ -11,7 +11,8 @@ namespace {
 QueryTiles take_query_tiles(const Problem& problem, const Geometry& tile, Arena& arena) {
   const rules::Tiling tiling = take_tiling(problem, Side::queries, tile.queries, arena);
   const i64 count = tiling.order.size();
-  return {.statistics = arena.take<char>(count * statistics_bytes(tile.queries)),
+  return {.statistics =
+              arena.take<char>(count * statistics_bytes(element_of(problem.dtype), tile.queries)),
           .lse_rests = arena.take<float>(count * tile.queries),
           .dq = arena.take<float>(count * tile.queries * tile.dq_width),
           .turns = problem.deterministic ? arena.take<int>(count * tile.dq_adders) : nullptr,
@@ -51,10 +52,12 @@ BackwardPlan::BackwardPlan(const BackwardCall& call, const Gpu& gpu, const Targe
   const rules::Broadcast& dbias = call.dbias;
   if (problem_.deterministic || dbias.on())
     params_.by_query = take_masks(problem_, Side::queries, arena);
-  const Index per_row = {problem_.batch, problem_.queries, problem_.heads, 1};
-  if (call.dsinks.on()) sink_terms_ = take_floats(per_row, arena);
+  const auto per_row = [&](int floats) {
+    return take_floats({problem_.batch, problem_.queries, problem_.heads, floats}, arena);
+  };
+  if (call.dsinks.on()) sink_terms_ = per_row(1);
   if (!dbias.on()) return;
-  deltas_ = take_floats(per_row, arena);
+  deltas_ = per_row(2);
   const int size = on_hopper ? hopper::BiasGradientTile::kSize : mma::BiasGradientTile::kSize;
   bias_jobs_ = take_bias_jobs(problem_, dbias, size, gpu, arena);
 }
@@ -88,7 +91,11 @@ void BackwardPlan::prepare(const Queue& queue) const {
                                 .counter = params_.schedule.counter,
                                 .v_dim = problem_.v_dim,
                                 .delta_scale = static_cast<float>(1 / problem_.dropout_gain)};
-  launch_side(SideKernel::Side::prepare, &params, queue);
+  if (problem_.dtype == DType::float32) {
+    launch_side(std::get<mma::BackwardKernel>(kernel_).prepare(), &params, queue);
+  } else {
+    launch_side(side_kernel(SideKernel::Side::prepare, queue), &params, queue);
+  }
 }
 
 void BackwardPlan::finish(const Queue& queue) const {
@@ -97,7 +104,7 @@ void BackwardPlan::finish(const Queue& queue) const {
                                .sequences = problem_.sequences,
                                .dim = problem_.dim,
                                .scale = static_cast<float>(problem_.scale * problem_.dropout_gain)};
-  launch_side(SideKernel::Side::finish, &params, queue);
+  launch_side(side_kernel(SideKernel::Side::finish, queue), &params, queue);
 }
 
 void BackwardPlan::sum_bias_gradient(const Queue& queue) const {
@@ -121,18 +128,19 @@ Rows BackwardPlan::rows_of(const rules::Broadcast& floats) const {
   return array_of(problem_, floats).as_rows();
 }
 
-void BackwardPlan::launch_side(SideKernel::Side side, const void* params,
-                               const Queue& queue) const {
-  const SideKernel kernel = {.side = side,
-                             .architecture = queue.target.architecture,
-                             .element = element_of(problem_.dtype),
-                             .queries = geometry_.queries,
-                             .width = geometry_.dq_width};
+SideKernel BackwardPlan::side_kernel(SideKernel::Side side, const Queue& queue) const {
+  return {.side = side,
+          .architecture = queue.target.architecture,
+          .element = element_of(problem_.dtype),
+          .queries = geometry_.queries,
+          .width = geometry_.dq_width};
+}
+
+template <class Kernel>
+void BackwardPlan::launch_side(const Kernel& kernel, const void* params, const Queue& queue) const {
+  const auto blocks = static_cast<unsigned>(params_.query_tiles.tiling.order.size());
   launch(kernel_for(queue.gpu, kernel),
-         {.blocks = static_cast<unsigned>(params_.query_tiles.tiling.order.size()),
-          .threads = static_cast<unsigned>(side_threads(kernel.queries)),
-          .stream = queue.stream},
-         params);
+         {.blocks = blocks, .threads = kSideThreads, .stream = queue.stream}, params);
 }
 
 }  // namespace ioattn::cuda

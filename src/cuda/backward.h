@@ -18,7 +18,9 @@ class BackwardPlan {
  private:
   void prepare(const Queue& queue) const;
   void finish(const Queue& queue) const;
-  void launch_side(SideKernel::Side side, const void* params, const Queue& queue) const;
+  [[nodiscard]] SideKernel side_kernel(SideKernel::Side side, const Queue& queue) const;
+  template <class Kernel>
+  void launch_side(const Kernel& kernel, const void* params, const Queue& queue) const;
   void sum_bias_gradient(const Queue& queue) const;
   [[nodiscard]] Rows rows_of(const View& per_row) const;
   [[nodiscard]] Rows rows_of(const rules::Broadcast& floats) const;

@@ -43,7 +43,7 @@ KernelSource source_of(const SideKernel& kernel) {
                                               std::to_string(kernel.queries) + ", " +
                                               std::to_string(kernel.width),
                         .params = before ? "PrepareParams" : "FinishParams",
-                        .threads = side_threads(kernel.queries),
+                        .threads = kSideThreads,
                         .architecture = kernel.architecture});
 }
 

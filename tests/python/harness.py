@@ -176,8 +176,9 @@ def run_into(results, inputs, options, allocate=nan_workspace):
     """Both passes through the binding, which writes to the caller's tensors."""
     q, k, v, dout, dlse = inputs
     out, lse, dq, dk, dv = results
-    _core.forward(q, k, v, out, lse, options, allocate)
-    _core.backward(q, k, v, out, lse, dout, dlse, dq, dk, dv, options, allocate)
+    rest = lse.new_empty(lse.shape) if q.dtype == torch.float32 else None  # As `run` does.
+    _core.forward(q, k, v, out, lse, options, allocate, rest)
+    _core.backward(q, k, v, out, lse, dout, dlse, dq, dk, dv, options, allocate, rest)
     return results
 
 

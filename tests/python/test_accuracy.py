@@ -26,6 +26,8 @@ HEAD_DIMS = [
     (128, 32),
     (255, 249),
 ]
+# To save compiles, float32 leaves these to the CPU.
+CPU_ONLY_IN_FLOAT32 = [(32, 32), (40, 40), (96, 96), (160, 160), (64, 256), (128, 32)]
 
 LENGTHS = [
     (1, 1),
@@ -46,6 +48,8 @@ LENGTHS = [
 
 @pytest.mark.parametrize(("dim", "v_dim"), HEAD_DIMS)
 def test_head_dims(device, dtype, causal, dim, v_dim):
+    if device == "cuda" and dtype == torch.float32 and (dim, v_dim) in CPU_ONLY_IN_FLOAT32:
+        pytest.skip("not worth a compile")
     shape = Shape(queries=211, keys=333, dim=dim, v_dim=v_dim)
     check(random_inputs(shape, device, dtype), causal=causal)
 
@@ -180,7 +184,6 @@ def test_random_calls(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("wide", [torch.float32, torch.float64])
-def test_gpu_refuses_wide_dtypes(wide):
-    with pytest.raises(ValueError, match=rf"^q .*{str(wide)[6:]}"):
-        check(random_inputs(Shape(), "cuda", wide))
+def test_gpu_refuses_float64():
+    with pytest.raises(ValueError, match=r"^q has dtype float64; .* bfloat16 or float32"):
+        check(random_inputs(Shape(), "cuda", torch.float64))

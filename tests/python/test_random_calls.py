@@ -43,6 +43,8 @@ GPU_VARIANTS = [
     Variant("sparse-mask-bias-sinks", 160, dtype=torch.float16, learned_bias=False),
     Variant("window-mask-bias-softcap", 80, 256, float32_bias=True, learned_bias=False),
     Variant("sparse-dropout-softcap-sinks", 256, deterministic=True),
+    Variant("sparse-dropout-bias-softcap", 128, dtype=torch.float32),
+    Variant("window-mask-alibi-sinks", 24, 320, torch.float32, deterministic=True),
 ]
 
 ANY_VARIANT = st.builds(

@@ -42,21 +42,22 @@ class BiasGradientWarp {
   static constexpr Features kOn = kOps.features;
 
   /// A thread's two rows. One that is past the sequence, or sees no key, has an LSE of -inf.
-  struct Statistics {
-    float lse[2], lse_rest[2], delta[2];
+  struct RowNumbers {
+    float lse[2], lse_rest[2], delta[2], delta_rest[2];
   };
 
-  [[nodiscard]] IOATTN_DEVICE Statistics read_statistics(const WarpTile<false>& tile) const {
-    Statistics rows;
+  [[nodiscard]] IOATTN_DEVICE RowNumbers read_statistics(const WarpTile<false>& tile) const {
+    RowNumbers rows;
     IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
       const int query = tile.query + thread_row(r);
-      const auto read = [&](const Rows& tensor, float otherwise) {
+      const auto read = [&](const Rows& tensor, float otherwise, int column = 0) {
         const bool exists = tensor.data != nullptr && query < tile.sequence.visibility.queries;
-        return exists ? statistic(tensor, tile.sequence, query, tile.head) : otherwise;
+        return exists ? (&statistic(tensor, tile.sequence, query, tile.head))[column] : otherwise;
       };
       rows.lse[r] = read(p_.lse, -ptx::infinity());
       rows.lse_rest[r] = read(p_.lse_rest, 0);
       rows.delta[r] = read(p_.deltas, 0);
+      rows.delta_rest[r] = kElement == Element::fp32 ? read(p_.deltas, 0, 1) : 0;
     }
     return rows;
   }
@@ -64,7 +65,7 @@ class BiasGradientWarp {
   IOATTN_DEVICE void step(const WarpTile<false>& of_block, int masks) {
     WarpTile<false> tile = of_block;
     tile.query += warp_ * kWarpRows;
-    const Statistics rows = read_statistics(tile);
+    const RowNumbers rows = read_statistics(tile);
     const ScoreChanges<kElement, kOn, false> changes(p_.scores, p_.sequences.positions, tile);
     Kept<kSize, false> kept;
     if constexpr (kOn.dropout != 0) kept.draw(p_.dropout, seed_, tile);
@@ -85,11 +86,12 @@ class BiasGradientWarp {
     products_.finish(dp);
     if constexpr (kOn.dropout != 0) kept.drop(dp);
     sums_.for_each([&](float& sum, int r, int c) {
-      sum = ptx::fma(ptx::exp2(scores.at(r, c)), dp.at(r, c) - rows.delta[r], sum);
+      const float difference = (dp.at(r, c) - rows.delta[r]) - rows.delta_rest[r];
+      sum = ptx::fma(ptx::exp2(scores.at(r, c)), difference, sum);
     });
   }
 
-  IOATTN_DEVICE void subtract_lse(Accumulator<kSize>& scores, const Statistics& rows) const {
+  IOATTN_DEVICE void subtract_lse(Accumulator<kSize>& scores, const RowNumbers& rows) const {
     constexpr auto kToBase2 = static_cast<float>(kLog2E);
     const float offset[2] = {rows.lse[0] * kToBase2, rows.lse[1] * kToBase2};
     if (kAlwaysHuge<kElement> || any_is_huge(offset)) {

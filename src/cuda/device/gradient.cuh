@@ -9,14 +9,15 @@
 
 namespace ioattn::cuda {
 
-template <Operands kOps, int kQueries>
+/// For `kQueries` of a tile's `kTileQueries`.
+template <Operands kOps, int kQueries, int kTileQueries>
 struct ScoreGradient {
   using Tile = Accumulator<kQueries>;
   static constexpr Features kOn = kOps.features;
+  static constexpr bool kFine = kOps.element == Element::fp32;
 
-  // Of RowStatistics, from the warp's first query on.
-  const float* lse;
-  const float* delta;
+  const Statistics<kOps.element, kTileQueries>& statistics;
+  int first_query;
 
   /// Under a softcap, once the scores are squashed. The cap's derivative goes into dP at once, as
   /// there are no registers to keep it in.
@@ -24,22 +25,28 @@ struct ScoreGradient {
     if constexpr (kOn.dropout != 0) kept.drop(dp);
     dp.for_each([&](float& x, int r, int c) {
       const float slope = rules::Softcap<float>::derivative<Math<kOps.element>>(squashed.at(r, c));
-      x = (x - of_query(delta, c)) * slope;
+      x = less_delta(x, c) * slope;
     });
   }
 
-  /// Leaves the weights' base-2 logarithms. rests() is called only if the LSE is `huge`.
-  template <class Rests>
-  IOATTN_DEVICE void subtract_lse(Tile& scores, const ScoreParams& p, bool huge,
-                                  Rests rests) const {
-    if (kAlwaysHuge<kOps.element> || huge) {
-      const float* lse_rests = rests();
+  /// Leaves the weights' base-2 logarithms. index() gives the tile's in QueryTiles.
+  template <class Index>
+  IOATTN_DEVICE void subtract_lse(Tile& scores, const CommonBackward& p, bool huge,
+                                  Index index) const {
+    const auto exactly = [&](const float* rests) {
       scores.for_each([&](float& x, int, int c) {
-        const float rest = kOn.lse_rest != 0 ? of_query(lse_rests, c) : 0;
-        x = exact_exponent(x, p.scale, of_query(lse, c), rest);
+        const float rest = kOn.lse_rest != 0 ? of_query(rests, c) : 0;
+        x = exact_exponent(x, p.scores.scale, of_query(statistics.lse, c), rest);
       });
+    };
+    if constexpr (kFine) {
+      exactly(statistics.lse_rest);
+    } else if (huge) {
+      exactly(p.query_tiles.lse_rests + i64{index()} * kTileQueries);
     } else {
-      scores.for_each([&](float& x, int, int c) { x = ptx::fma(x, p.rate, -of_query(lse, c)); });
+      scores.for_each([&](float& x, int, int c) {
+        x = ptx::fma(x, p.scores.rate, -of_query(statistics.lse, c));
+      });
     }
   }
 
@@ -49,24 +56,33 @@ struct ScoreGradient {
 
   /// Turns dP into dS, and drops weights.
   IOATTN_DEVICE void finish(Tile& weights, Tile& dp, const Kept<kQueries, true>& kept) const {
-    if constexpr (kOn.softcap != 0) {
-      dp.for_each([&](float& x, int r, int c) { x *= weights.at(r, c); });
-      if constexpr (kOn.dropout != 0) kept.drop(weights);
-    } else if constexpr (kOn.dropout != 0) {
+    constexpr bool kDropout = kOn.dropout != 0;
+    if constexpr (kDropout && kOn.softcap == 0 && !kFine) {
+      // One selection in place of two.
       kept.for_each([&](int r, int c, bool keep) {
         float& weight = weights.at(r, c);
-        const float subtracted = weight * of_query(delta, c);
+        const float subtracted = weight * of_query(statistics.delta, c);
         if (!keep) weight = 0;
         dp.at(r, c) = ptx::fma(weight, dp.at(r, c), -subtracted);
       });
     } else {
-      dp.for_each([&](float& x, int r, int c) { x = weights.at(r, c) * (x - of_query(delta, c)); });
+      if constexpr (kDropout && kOn.softcap == 0) kept.drop(dp);
+      dp.for_each([&](float& x, int r, int c) {
+        x = weights.at(r, c) * (kOn.softcap != 0 ? x : less_delta(x, c));
+      });
+      if constexpr (kDropout) kept.drop(weights);
     }
   }
 
-  /// The value for the thread's column `c`, read together with its neighbour's.
-  static IOATTN_DEVICE float of_query(const float* values, int c) {
-    const float* pair = values + thread_column() + column_offset(c / 2 * 2);
+  [[nodiscard]] IOATTN_DEVICE float less_delta(float dp, int c) const {
+    dp -= of_query(statistics.delta, c);
+    if constexpr (kFine) dp -= of_query(statistics.delta_rest, c);
+    return dp;
+  }
+
+  /// A tile's value for the thread's column `c`, read together with its neighbour's.
+  [[nodiscard]] IOATTN_DEVICE float of_query(const float* values, int c) const {
+    const float* pair = values + first_query + thread_column() + column_offset(c / 2 * 2);
     const auto both = *reinterpret_cast<const ptx::Float2*>(pair);
     return both.values[c % 2];
   }

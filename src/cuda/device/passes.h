@@ -46,30 +46,42 @@ struct alignas(128) RowStatistics {
   int huge;               ///< Some row's LSE is beyond kLargestOffset, or the inputs are fp32.
 };
 
-IOATTN_RULE int statistics_bytes(int queries) { return 8 * queries + 128; }
-static_assert(statistics_bytes(64) == sizeof(RowStatistics<64>));
+template <Element kElement, int kQueries>
+struct Statistics : RowStatistics<kQueries> {};
+
+/// For fp32 inputs, whose results would show the roundings that these keep.
+template <int kQueries>
+struct Statistics<Element::fp32, kQueries> : RowStatistics<kQueries> {
+  alignas(128) float lse_rest[kQueries];
+  float delta_rest[kQueries];  ///< -dLSE's part of delta. dO.O alone can cancel dP exactly.
+};
+
+IOATTN_RULE int statistics_bytes(Element element, int queries) {
+  return 4 * bytes_of(element) * queries + 128;
+}
 
 /// What the three backward kernels share. Each array has one entry for each tile of queries.
 struct QueryTiles {
-  void* statistics;  ///< Of type RowStatistics.
-  float* lse_rests;  ///< A tile's are set only if it is `huge`.
+  void* statistics;  ///< Of type Statistics.
+  float* lse_rests;  ///< Where Statistics lacks them, and only if the tile is `huge`.
   float* dq;         ///< Unscaled sums. See dq_sums.cuh.
   int* turns;        ///< Tell a tile's adders which key tile may add next. Null if unordered.
   int turns_each;
   rules::Tiling tiling;
 
-  template <int kQueries>
-  [[nodiscard]] IOATTN_RULE RowStatistics<kQueries>& statistics_of(int index) const {
-    return static_cast<RowStatistics<kQueries>*>(statistics)[index];
+  template <Element kElement, int kQueries>
+  [[nodiscard]] IOATTN_RULE auto& statistics_of(int index) const {
+    static_assert(sizeof(Statistics<kElement, kQueries>) == statistics_bytes(kElement, kQueries));
+    return static_cast<Statistics<kElement, kQueries>*>(statistics)[index];
   }
 };
 
-/// The threads of a block that prepares or finishes a tile of queries.
-IOATTN_RULE int side_threads(int queries) { return lesser(8 * queries, 256); }
+/// Of a block that prepares or finishes a tile, which has at least 32 queries.
+inline constexpr int kSideThreads = 256;
 
 struct PrepareParams {
   Rows out, dout, lse, dlse, lse_rest;
-  Rows deltas;      ///< Optional, as is the next: RowStatistics::delta, laid out like the LSE.
+  Rows deltas;      ///< Optional, as is the next: each row's delta, and beside it its rest.
   Rows sink_terms;  ///< Each row's part of its sink's gradient.
   rules::Broadcast sinks;
   QueryTiles query_tiles;

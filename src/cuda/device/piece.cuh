@@ -39,13 +39,10 @@ struct alignas(16) Piece {
   /// The row must have room for all of it.
   IOATTN_DEVICE void store(char* to) const { *reinterpret_cast<Piece*>(to) = *this; }
 
+  /// Of 16-bit values.
   template <Element kElement>
   [[nodiscard]] IOATTN_DEVICE float at(int i) const {
-    if constexpr (kElement == Element::fp32) {
-      return ptx::from_bits(words[i]);
-    } else {
-      return ptx::unpack<kElement>(words[i / 2], i % 2);
-    }
+    return ptx::unpack<kElement>(words[i / 2], i % 2);
   }
 };
 

@@ -23,8 +23,9 @@ IOATTN_DEVICE bool any_is_huge(const float (&offset)[2]) {
 /// The base-2 logarithm of a weight, for an LSE of any size. The product is rounded as the forward
 /// pass rounded its maximum, so that the two cancel exactly.
 IOATTN_DEVICE float exact_exponent(float x, float scale, float lse, float lse_rest) {
-  const float exponent = (ptx::rounded_product(x, scale) - lse) - lse_rest;
-  return ptx::min_keeping_nan(exponent, 0) * static_cast<float>(kLog2E);
+  constexpr auto kToBase2 = static_cast<float>(kLog2E);
+  const float difference = ptx::rounded_product(x, scale) - lse;
+  return ptx::min_keeping_nan(ptx::fma(difference, kToBase2, -lse_rest * kToBase2), 0);
 }
 
 /// Weights are e^(scale * score) = 2^(rate * score), for a positive scale.
@@ -63,6 +64,11 @@ class OnlineSoftmax {
       sum_[0] += sums[0];
       sum_[1] += sums[1];
     }
+  }
+
+  /// Whether any of the warp's rows needs rescale(). After many keys, few do.
+  [[nodiscard]] IOATTN_DEVICE bool has_risen() const {
+    return ptx::any_lane(shrink_[0] != 1 || shrink_[1] != 1);
   }
 
   /// Brings a sum over earlier weights in line with the latest ones.

@@ -42,7 +42,8 @@ void launch(const BackwardKernel& kernel, const Problem& problem, const Arrays& 
       map_tensor(arrays.dk, kWarpRows),
       map_tensor(arrays.dv, kWarpRows),
       tile.holds_bias != 0 ? map_bias(problem, tile.queries) : MappedTensor{},
-      record_map(tiles.statistics, tiles.tiling.order.size(), statistics_bytes(tile.queries))};
+      record_map(tiles.statistics, tiles.tiling.order.size(),
+                 statistics_bytes(kernel.operands.element, tile.queries))};
   cuda::launch(kernel_for(queue.gpu, kernel),
                persistent(common.schedule.tiling.order.size(), BackwardTile::threads(), queue),
                &params);

@@ -3,18 +3,19 @@
 namespace ioattn::cuda::mma {
 namespace {
 
+std::string spell_method(Method method) { return spell("Method", {static_cast<int>(method)}); }
+
 KernelSource instance(const Build& build, const std::string& function, const char* params,
                       const std::string& more_arguments, int threads) {
-  const std::string method = spell("Method", {static_cast<int>(build.method)});
-  return source_of(
-      Stub{.header = "mma/" + function + ".cuh",
-           .scope = "ioattn::cuda::mma",
-           .function = function,
-           .template_arguments = spell(build.operands) + ", " + method + more_arguments,
-           .params = params,
-           .threads = threads,
-           .takes_all_registers = true,
-           .architecture = build.architecture});
+  return source_of(Stub{.header = "mma/" + function + ".cuh",
+                        .scope = "ioattn::cuda::mma",
+                        .function = function,
+                        .template_arguments = spell(build.operands) + ", " +
+                                              spell_method(build.method) + more_arguments,
+                        .params = params,
+                        .threads = threads,
+                        .takes_all_registers = true,
+                        .architecture = build.architecture});
 }
 
 }  // namespace
@@ -23,6 +24,18 @@ KernelSource source_of(const ForwardKernel& kernel) {
   const ForwardTile& t = kernel.tile;
   const std::string tile = spell("ForwardTile", {t.width, t.warps, t.bands, t.keys});
   return instance(kernel.build, "forward", "ForwardParams", ", " + tile, t.threads());
+}
+
+KernelSource source_of(const PrepareKernel& kernel) {
+  return source_of(Stub{.header = "mma/prepare.cuh",
+                        .scope = "ioattn::cuda::mma",
+                        .function = "prepare",
+                        .template_arguments = spell_method(kernel.method) + ", " +
+                                              std::to_string(kernel.queries) + ", " +
+                                              std::to_string(kernel.width),
+                        .params = "PrepareParams",
+                        .threads = kSideThreads,
+                        .architecture = kernel.architecture});
 }
 
 KernelSource source_of(const BackwardKernel& kernel) {

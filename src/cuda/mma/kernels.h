@@ -25,6 +25,16 @@ struct ForwardKernel {
   bool operator<(const ForwardKernel& other) const { return precedes(*this, other); }
 };
 
+/// Prepares the backward pass for fp32 inputs, in place of a SideKernel.
+struct PrepareKernel {
+  Architecture architecture;
+  Method method;
+  int queries;
+  int width;
+
+  bool operator<(const PrepareKernel& other) const { return precedes(*this, other); }
+};
+
 struct BackwardKernel {
   Build build;
   BackwardTile tile;
@@ -38,6 +48,9 @@ struct BackwardKernel {
             .dq_width = slices * tile.width,
             .dq_adders = slices * tile.warps};
   }
+  [[nodiscard]] PrepareKernel prepare() const {
+    return {build.architecture, build.method, tile.queries, geometry().dq_width};
+  }
   bool operator<(const BackwardKernel& other) const { return precedes(*this, other); }
 };
 
@@ -47,6 +60,7 @@ struct BiasGradientKernel {
   bool operator<(const BiasGradientKernel& other) const { return precedes(*this, other); }
 };
 
+KernelSource source_of(const PrepareKernel& kernel);
 KernelSource source_of(const ForwardKernel& kernel);
 KernelSource source_of(const BackwardKernel& kernel);
 KernelSource source_of(const BiasGradientKernel& kernel);

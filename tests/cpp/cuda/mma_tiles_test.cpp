@@ -92,6 +92,8 @@ TEST(TileTable, MmaKernelsCompileWithEveryOption) {
                   sources.insert(sources.end(),
                                  {source_of(forward), source_of(backward_kernel(p, target)),
                                   source_of(bias_gradient_kernel(p, target))});
+                  if (p.dtype == DType::float32)
+                    sources.push_back(source_of(backward_kernel(p, target).prepare()));
                 });
   expect_clean(sources, kEverythingSpillBytes);
 }

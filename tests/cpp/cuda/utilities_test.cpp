@@ -22,8 +22,10 @@ TEST(TileTable, SideKernelsCompileCleanly) {
     for (const auto& [queries, width] : {std::pair{128, 64}, {64, 128}, {64, 256}})
       kernels.insert({side, Architecture::of(kHopper), Element::bf16, queries, width});
     for (const Architecture architecture : architectures()) {
-      for (const Element element : kElements)
-        kernels.insert({side, architecture, element, 32, 512});
+      for (const Element element : kElements) {
+        if (side == Side::finish || element != Element::fp32)
+          kernels.insert({side, architecture, element, 32, 512});
+      }
     }
   }
   expect_clean(sources_of(kernels));

@@ -39,8 +39,7 @@ struct Tensors {
   DeviceOptions options;
   Buffer q, k, v, dout, out, lse, dq, dk, dv;
   std::optional<Buffer> dlse, dbias, dsinks;
-  std::optional<Buffer>
-      lse_rest;  ///< With a bias or ALiBi, which can make all of a row's scores huge.
+  std::optional<Buffer> lse_rest;  ///< With a bias, ALiBi or float32, as the manual advises.
 };
 
 /// The accuracy rule: at most `factor` times the plain version's largest error, plus two epsilons

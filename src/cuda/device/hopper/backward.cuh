@@ -184,9 +184,8 @@ class BackwardWarp {
                                                     tile_of(note));
     const bool masked = ptx::any_lane(masks_ != 0);
     const bool huge = ptx::any_lane(huge_ != 0);
-    const auto& statistics = shared_.statistics[q_.stage()];
-    const ScoreGradient<kOps, kQueries> gradient = {statistics.lse + group_query(),
-                                                    statistics.delta + group_query()};
+    const ScoreGradient<kOps, kQueries, kTile.queries> gradient = {shared_.statistics[q_.stage()],
+                                                                   group_query()};
     const auto finish_dp = [&] {
       finish_products<0>(dp_);
       if (last) v_.release();
@@ -199,9 +198,7 @@ class BackwardWarp {
       gradient.pass_cap(scores_, dp_, kept_);
     }
     add_to_scores<kTile.holds_bias != 0, true>(scores_, changes, shared_.bias, bias_, warp_);
-    gradient.subtract_lse(scores_, p_.scores, huge, [&] {
-      return p_.query_tiles.lse_rests + i64{note.index} * kTile.queries + group_query();
-    });
+    gradient.subtract_lse(scores_, p_, huge, [&] { return note.index; });
     if (masked)
       find_visible<kOn, kQueries>(p_.by_key, tile_of(note), note.masks).hide_others(scores_);
     gradient.exponentiate(scores_);

@@ -37,7 +37,7 @@ struct BackwardShared {
   BiasTiles<BiasTile<bias_element(kOps.element, kOps.features), kTile.queries, kGroupRows>,
             kTile.holds_bias * kTile.kGroups>
       bias;
-  RowStatistics<kTile.queries> statistics[kTile.query_stages];
+  Statistics<kOps.element, kTile.queries> statistics[kTile.query_stages];
   QueryNote notes[kTile.query_stages];
   Ring<kTile.key_stages> k_ring;
   Ring<1> v_ring;

@@ -117,8 +117,7 @@ class BackwardBlock : BackwardLoader<kOps, kTile, kOrdered> {
   template <class MultiplyDp>
   IOATTN_DEVICE void weigh(const Step& step, Scores& scores, Scores& dp, MultiplyDp multiply_dp) {
     const auto& statistics = shared().statistics[stage_];
-    const ScoreGradient<kOps, kQueries> gradient = {statistics.lse + query(),
-                                                    statistics.delta + query()};
+    const ScoreGradient<kOps, kQueries, kTile.queries> gradient = {statistics, query()};
     const rules::Span queries = {step.tile * kTile.queries + query(),
                                  step.tile * kTile.queries + query() + kQueries};
     const int masks =
@@ -138,9 +137,7 @@ class BackwardBlock : BackwardLoader<kOps, kTile, kOrdered> {
       changes.squash(scores[band]);
       if constexpr (kOn.softcap != 0) gradient.pass_cap(scores[band], dp[band], kept[band]);
       changes.add(scores[band]);
-      gradient.subtract_lse(scores[band], p_.scores, huge, [&] {
-        return p_.query_tiles.lse_rests + i64{Loader::index_of(step)} * kTile.queries + query();
-      });
+      gradient.subtract_lse(scores[band], p_, huge, [&] { return Loader::index_of(step); });
     });
     if (ptx::any_lane(masks != 0)) {
       for_each_band<kBands>([&](int band) {

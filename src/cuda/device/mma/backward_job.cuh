@@ -24,7 +24,7 @@ struct BackwardShared {
   Tile<kTile.keys, kTile.width> k, v;  ///< In the end, dK and dV.
   Tile<kTile.queries, kTile.width> q[kTile.stages], dout[kTile.stages];
   Tile<kTile.keys, 2 * kTile.queries> exchange;  ///< P^T, and beside it dS^T.
-  RowStatistics<kTile.queries> statistics[kTile.stages];
+  Statistics<kElement, kTile.queries> statistics[kTile.stages];
   BackwardJob job;
 };
 
@@ -96,7 +96,8 @@ class BackwardLoader {
     shared().q[stage].template load<kDim>(own_slice(queries(p_.q, step)));
     shared().dout[stage].template load<kVDim>(own_slice(queries(p_.dout, step)));
     auto* to = reinterpret_cast<char*>(&shared().statistics[stage]);
-    const auto& statistics = p_.query_tiles.statistics_of<kTile.queries>(index_of(step));
+    const auto& statistics =
+        p_.query_tiles.statistics_of<kOps.element, kTile.queries>(index_of(step));
     const u32 byte = threadIdx.x * Piece::kBytes;
     static_assert(sizeof(statistics) <= kTile.threads() * Piece::kBytes);
     if (byte < sizeof(statistics))

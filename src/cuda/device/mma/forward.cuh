@@ -35,7 +35,8 @@ class ForwardBlock {
     while (step.tile >= 0) {
       const rules::Visited next = tiles.last_before(step.tile);
       finish_copies();
-      shared_.v.template load<kColumns>(keys(p_.v, step).template from_column<kElement>(first_column()));
+      shared_.v.template load<kColumns>(
+          keys(p_.v, step).template from_column<kElement>(first_column()));
       if (kSliced || sees_any(step)) {
         Scores scores[kBands] = {};
         multiply_keys(scores, step);
@@ -132,7 +133,9 @@ class ForwardBlock {
     }
     for_each_band<kBands>([&](int band) { softmax_[band].raise(scores[band], p_.scores.rate); });
     for_each_band<kBands>([&](int band) {
-      softmax_[band].rescale(out_[band]);
+      if (softmax_[band].has_risen()) softmax_[band].rescale(out_[band]);
+    });
+    for_each_band<kBands>([&](int band) {
       softmax_[band].weigh(scores[band], p_.scores.rate);
       if constexpr (kOn.dropout != 0) {
         Kept<kTile.keys, false> kept;

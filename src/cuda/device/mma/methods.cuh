@@ -104,20 +104,26 @@ struct Floats {
   /// `kTransposed` swaps the small products, so that K Q^T has the very bits of Q K^T.
   template <bool kTransposed, class Left, class Right>
   static IOATTN_DEVICE void add(float* sums, const Left& a, const Right& b) {
-    if constexpr (kSplit) {
-      // The tensor cores' rounding towards zero would add up, so each block starts from zero.
-      float own[8] = {};
-      add_parts(own, kTransposed ? a.high : a.low, kTransposed ? b.low : b.high);
-      add_parts(own, kTransposed ? a.low : a.high, kTransposed ? b.high : b.low);
-      add_parts(own, a.high, b.high);
-      IOATTN_UNROLL for (int i = 0; i < 8; ++i)
-        sums[i] += own[i];
-    } else {
-      add_parts(sums, a.high, b.high);
+    IOATTN_UNROLL for (int part = 0; part < 2; ++part) {
+      if constexpr (kSplit) {
+        // The tensor cores' rounding towards zero would add up, so each part starts from zero.
+        float own[8] = {};
+        add_fragments<kElement>(own, (kTransposed ? a.high : a.low)[part],
+                                (kTransposed ? b.low : b.high)[part]);
+        add_fragments<kElement>(own, (kTransposed ? a.low : a.high)[part],
+                                (kTransposed ? b.high : b.low)[part]);
+        add_fragments<kElement>(own, a.high[part], b.high[part]);
+        IOATTN_UNROLL for (int i = 0; i < 8; ++i)
+          sums[i] += own[i];
+      } else {
+        add_fragments<kElement>(sums, a.high[part], b.high[part]);
+      }
     }
   }
 
  private:
+  static constexpr Element kElement = Element::fp32;
+
   template <Role kRole, class Value>
   static IOATTN_DEVICE Block<kRole> gather(Value value) {
     Block<kRole> block = {};
@@ -129,12 +135,6 @@ struct Floats {
       block.low[i / 4].words[i % 4] = ptx::to_bits(x - ptx::from_bits(high));
     }
     return block;
-  }
-
-  template <class Left, class Right>
-  static IOATTN_DEVICE void add_parts(float* sums, const Left (&a)[2], const Right (&b)[2]) {
-    add_fragments<Element::fp32>(sums, a[0], b[0]);
-    add_fragments<Element::fp32>(sums, a[1], b[1]);
   }
 };
 

@@ -61,7 +61,8 @@ struct BackwardTile {
 
   [[nodiscard]] IOATTN_RULE int shared_bytes(Element element) const {
     return tile_bytes(element, 2 * (keys + stages * queries), width) +
-           tile_bytes(element, keys, 2 * queries) + stages * statistics_bytes(queries) + kJobBytes;
+           tile_bytes(element, keys, 2 * queries) + stages * statistics_bytes(element, queries) +
+           kJobBytes;
   }
 };
 

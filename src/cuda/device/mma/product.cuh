@@ -24,8 +24,9 @@ class Products {
   template <int kInner, int kBands, int kColumns, class Left, class Right>
   static IOATTN_DEVICE void add(Accumulator<kColumns> (&sums)[kBands], const Left& left,
                                 const Right& right) {
-    if constexpr (kMethod == Method::scalars && requires { left.bytes; }) {
-      // Unrolled, these take too long to compile.
+    if constexpr ((kMethod == Method::scalars || kMethod == Method::split) &&
+                  requires { left.bytes; }) {
+      // Unrolled, these spill, and take long to compile.
       IOATTN_NO_UNROLL for (int inner = 0; inner < kInner; inner += 16)
         add_blocks(sums, left, right, inner);
     } else {

@@ -20,13 +20,13 @@ struct View {
   /// The lane's own place and a constant step are apart, so that all steps share a few registers.
   /// A step goes down by multiples of 8, and its columns share no bit with the lane's.
   template <class T = char>
-  [[nodiscard]] IOATTN_DEVICE T* at(u32 lane_row, u32 lane_column, int down, int across) const {
+  [[nodiscard]] IOATTN_DEVICE T* at(u32 lane_row, u32 lane_column, u32 down, u32 across) const {
     const u32 byte = (column + lane_column) * kBytes;
     const u32 own = (byte / kPanelBytes * kRows + row + lane_row) * kPanelBytes +
                     (byte % kPanelBytes ^ lane_row % 8 * Piece::kBytes);
-    const int step = across * kBytes;
-    const int within = step % Piece::kBytes;
-    const int beyond = (step / kPanelBytes * kRows + down) * kPanelBytes + within;
+    const u32 step = across * kBytes;
+    const u32 within = step % Piece::kBytes;
+    const u32 beyond = (step / kPanelBytes * kRows + down) * kPanelBytes + within;
     return reinterpret_cast<T*>(bytes + (own ^ (step % kPanelBytes - within)) + beyond);
   }
 
@@ -64,7 +64,8 @@ class alignas(kPanelBytes) SharedTile {
   /// Starts to load the panels of the first `kUsed` columns, with zeros for what the region lacks.
   template <int kUsed = kColumns>
   IOATTN_DEVICE void load(const Region& from) {
-    for_each_piece<kUsed>(from, [](char* own, char* far, bool exists) { start_copy(own, far, exists); });
+    for_each_piece<kUsed>(from,
+                          [](char* own, char* far, bool exists) { start_copy(own, far, exists); });
   }
 
   IOATTN_DEVICE void store(const Region& to) {
