@@ -99,14 +99,20 @@ class _Sample:
 
 class SampledCheck(_Sample):
     """The accuracy rule: at most twice (gradients: three times) the error of unfused attention in
-    the same dtype, plus a small floor."""
+    the same dtype, plus a small floor. That lies in the last place of `floor`, if it is given."""
+
+    def __init__(
+        self, plain: Plain, inputs: Tensors, grad: Tensor, floor: torch.dtype | None = None
+    ) -> None:
+        super().__init__(plain, inputs, grad)
+        self.last_place = torch.finfo(floor or grad.dtype).eps
 
     @cached_property
     def allowed(self) -> dict[tuple[str, str], float]:
         dtype = self.grad.dtype
         return {
             (name, norm): (2 if name == "out" else 3) * self._error(name, found, norm)
-            + FLOOR_ULPS[norm] * torch.finfo(dtype).eps
+            + FLOOR_ULPS[norm] * self.last_place
             for name, found in self._evaluate(self.plain, dtype).items()
             for norm in NORMS
         }

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 
 import ioattn
 from ioattn.cli import peers
-from ioattn.cli.check import Piece
+from ioattn.cli.check import Piece, SampledCheck
 from ioattn.cli.results import Case
 from ioattn.cli.suites import Grid, Selection, Suite
 from ioattn.cli.trial import Contender, Shape, random_trial
@@ -24,6 +24,10 @@ GRIDS = {
 FLOAT32_GRIDS = GRIDS | {
     "cuda": replace(GRIDS["cuda"], lengths=(512, 1024, 4096), peers=("efficient",))
 }
+LENIENCE = (
+    "In float32 the efficient back end can break the accuracy rule, so it is held only to "
+    "float16's floor. The JSON file has each contender's errors."
+)
 
 
 def suite(selection: Selection) -> Suite:
@@ -39,6 +43,7 @@ def suite(selection: Selection) -> Suite:
         cases=[{"head dim": dim, "mask": mask, "length": length} for dim, mask, length in cells],
         peers=grid.peers,
         build=build,
+        notes=[LENIENCE] if "efficient" in grid.peers else [],
     )
 
 
@@ -49,14 +54,19 @@ def contenders(
         return peers.unfused(q, k, v, causal=causal, first_row=piece.rows.start)
 
     scores = shape[0] * shape[1] ** 2 / (2 if causal else 1)
-    enter = partial(Contender, random_trial(shape, dtype, device, plain, scores))
+    trial = lenient = random_trial(shape, dtype, device, plain, scores)
+    if dtype is torch.float32:
+        lenient = replace(trial, check=SampledCheck(plain, trial.inputs, trial.grad, torch.float16))
+    enter = partial(Contender, trial)
     flash = enter(partial(peers.sdpa, SDPBackend.FLASH_ATTENTION, is_causal=causal))
     return {
         "ioattn": enter(partial(ioattn.attention, causal=causal)),
         "cuDNN": enter(partial(peers.sdpa, SDPBackend.CUDNN_ATTENTION, is_causal=causal)),
         "FA3": enter(partial(peers.fa3, causal=causal)),
         "FA2": flash,
-        "efficient": enter(partial(peers.sdpa, SDPBackend.EFFICIENT_ATTENTION, is_causal=causal)),
+        "efficient": Contender(
+            lenient, partial(peers.sdpa, SDPBackend.EFFICIENT_ATTENTION, is_causal=causal)
+        ),
         "SDPA": flash,  # On the CPU, this back end is PyTorch's own fused kernel.
         "unfused": enter(partial(peers.unfused, causal=causal)),
     }
