@@ -100,7 +100,7 @@ TEST_P(Accuracy, WithoutLse) {
   const Inputs inputs = random_inputs(dtype(), {.queries = 70, .keys = 140});
   const Tensors tensors(inputs, device());
   ForwardTensors arguments = tensors.for_forward();
-  arguments.lse = {};
+  arguments.lse = arguments.lse_rest = {};
   const GuardedWorkspace workspace(workspace_size(arguments), device());
   forward(arguments, {}, workspace.get());
   EXPECT_TRUE(tensors.out.read() == run(inputs).out);
@@ -119,6 +119,7 @@ TEST_P(Accuracy, BackwardOverSomeKeysGivesTheirShare) {
     Tensors some(part, device());
     some.out = all.out;
     some.lse = all.lse;
+    some.lse_rest = all.lse_rest;
     some.run_backward();
     const Results share = some.read();
     for_each_index(whole.q.shape, [&](auto... at) { results.dq(at...) += share.dq(at...); });

@@ -33,10 +33,12 @@ constexpr auto kBackwardTiles =
                                  {.warps = 4, .bands = 1, .keys = 32, .queries = 32}});
 
 Build build_for(const Problem& problem, const Target& target, const Operands& operands) {
-  const bool turing = target.architecture.code_path < 80;
   Method method = Method::halves;
-  if (problem.dtype == DType::float32) method = problem.allow_tf32 ? Method::tf32 : Method::split;
-  if (turing && problem.dtype != DType::float16) method = Method::scalars;
+  // A split operand loses its last bit. Only a score of several terms averages that out.
+  if (problem.dtype == DType::float32)
+    method = problem.allow_tf32 ? Method::tf32 : problem.dim > 4 ? Method::split : Method::scalars;
+  if (target.architecture.code_path < 80 && problem.dtype != DType::float16)
+    method = Method::scalars;
   return {target.architecture, operands, method};
 }
 

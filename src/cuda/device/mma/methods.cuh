@@ -138,7 +138,7 @@ struct Floats {
   }
 };
 
-/// Without tensor cores: Turing's take neither bf16 nor TF32. A thread reads all that it needs.
+/// Without tensor cores, as Turing's take neither bf16 nor TF32. A thread reads all that it needs.
 template <Element kElement>
 struct Scalars {
   /// For each of the thread's rows, or of its columns.
