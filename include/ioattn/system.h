@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "ioattn/tensor.h"
+
 namespace ioattn {
 
 struct GpuInfo {
@@ -37,5 +39,10 @@ SystemInfo system_info();
 
 /// Adds a directory to those searched for NVRTC. It has no effect once NVRTC is loaded.
 void add_compiler_directory(const std::string& directory);
+
+/// Measures the CPU's operations a second, in a loop over registers alone of the instruction that
+/// multiplies a large call's matrices of `dtype`: a multiply-add, or the bf16 dot product. It uses
+/// the instruction set and the threads that a call would, for some tens of milliseconds.
+double cpu_peak_flops(DType dtype);
 
 }  // namespace ioattn

@@ -50,6 +50,8 @@ SystemInfo system_info() {
   return info;
 }
 
+double cpu_peak_flops(DType dtype) { return cpu::peak_flops(dtype); }
+
 void add_compiler_directory([[maybe_unused]] const std::string& directory) {
   if constexpr (kWithCuda) cuda::add_compiler_directory(directory);
 }

@@ -10,6 +10,7 @@
 #include "cpu/parameters.h"
 #include "cpu/schedule.h"
 #include "cpu/scratch.h"
+#include "cpu/split.h"
 #include "cpu/task.h"
 
 namespace ioattn::cpu {
@@ -28,12 +29,16 @@ class ForwardPlan {
   ForwardPlan(Arena& arena, const Problem& problem, int threads)
       : block_size_(piece_size(problem.queries, kQueryTile, forward_block_tiles(problem),
                                i64{problem.batch} * problem.heads, threads)),
-        scratch_(arena,
-                 workers(problem, problem.heads, ceil_div(problem.queries, kQueryTile), threads),
-                 bytes_of<ForwardScratch>(problem)) {}
+        split_(arena, problem, forward_part_rows(problem)),
+        scratch_(
+            arena,
+            workers(problem, problem.heads,
+                    greater(ceil_div(problem.queries, kQueryTile), split_.most_pieces()), threads),
+            bytes_of<ForwardScratch>(problem)) {}
 
   void run(const ForwardCall& call, const Kernels& kernels) const {
     const Problem& problem = call.problem;
+    if (split_.on()) return run_split_keys(call, kernels);
     with_workers(scratch_.count(), [&](Worker& worker) {
       for (int i = 0; i < problem.sequences.size(); ++i) {
         const Sequence sequence = problem.sequences[i];
@@ -42,7 +47,8 @@ class ForwardPlan {
           // Under a causal mask the last block is the longest task, so it starts first.
           const ForwardTask task = {.sequence = sequence,
                                     .head = static_cast<int>(index / blocks.count()),
-                                    .queries = blocks.from_last(index % blocks.count())};
+                                    .queries = blocks.from_last(index % blocks.count()),
+                                    .keys = {.begin = 0, .end = sequence.key_rows}};
           kernels.forward(call, task, scratch_[worker.number()]);
         });
       }
@@ -50,7 +56,21 @@ class ForwardPlan {
   }
 
  private:
+  void run_split_keys(const ForwardCall& call, const Kernels& kernels) const {
+    for (const Stage stage : {Stage::part, Stage::join}) {
+      const auto run_task = [&](const Worker& worker, const Sequence& sequence, int head, Span keys,
+                                const Parts& parts) {
+        const Span queries = {.begin = 0, .end = sequence.visibility.queries};
+        if (queries.empty()) return;
+        kernels.forward(call, {sequence, head, queries, keys, stage, parts},
+                        scratch_[worker.number()]);
+      };
+      split_.share(stage, scratch_.count(), call.problem.heads, run_task);
+    }
+  }
+
   int block_size_;
+  KeySplit split_;
   Slots scratch_;
 };
 
@@ -63,14 +83,19 @@ class BackwardPlan {
       : problem_(problem),
         threads_(threads),
         row_bytes_(key_sums_stride(problem) * number_bytes(problem)),
+        split_(arena, problem, problem.dim),
         scratch_(arena, workers(problem, problem.kv_heads, most_tasks_per_head(), threads),
                  bytes_of<BackwardScratch>(problem)),
-        head_sums_(arena, lesser<i64>(threads, tensor_heads()), problem.keys * row_bytes_),
-        piece_sums_(arena, scratch_.count(),
-                    lesser(problem.keys, kMaxPieceTiles * kKeyTile) * row_bytes_) {}
+        head_sums_(arena, split_.on() ? 0 : lesser<i64>(threads, tensor_heads()),
+                   problem.keys * row_bytes_),
+        piece_sums_(
+            arena, scratch_.count(),
+            (split_.on() ? split_.piece_keys() : lesser(problem.keys, kMaxPieceTiles * kKeyTile)) *
+                row_bytes_) {}
 
   void run(const BackwardCall& call, const Kernels& kernels) const {
     if (scratch_.count() == 0) return;
+    if (split_.on()) return run_split_keys(call, kernels);
     const rules::Sequences& sequences = problem_.sequences;
     double share = 0;  // Each thread's, of the cost.
     for (int i = 0; i < sequences.count; ++i) share += cost(sequences[i]);
@@ -132,6 +157,21 @@ class BackwardPlan {
             .keys = {.begin = 0, .end = sequence.key_rows}};
   }
 
+  void run_split_keys(const BackwardCall& call, const Kernels& kernels) const {
+    for (const Stage stage : {Stage::part, Stage::join}) {
+      const auto run_task = [&](const Worker& worker, const Sequence& sequence, int kv_head,
+                                Span keys, const Parts& parts) {
+        BackwardTask task = whole(sequence, kv_head);
+        task.keys = keys;
+        task.writes_dkv = stage == Stage::part;
+        task.stage = stage;
+        task.parts = parts;
+        kernels.backward(call, task, scratch_[worker.number()], piece_sums_[worker.number()]);
+      };
+      split_.share(stage, scratch_.count(), problem_.kv_heads, run_task);
+    }
+  }
+
   /// The tasks of a sequence's last `split` KV heads.
   template <class Run>
   void share_split(Worker& worker, const Sequence& sequence, int split, const Run& run_task) const {
@@ -171,6 +211,7 @@ class BackwardPlan {
   const Problem& problem_;
   int threads_;
   std::size_t row_bytes_;  ///< Of one key's sums.
+  KeySplit split_;
   Slots scratch_;
   Slots head_sums_;
   Slots piece_sums_;
@@ -193,6 +234,10 @@ Plan plan_within(const Source& source, Workspace workspace) {
   return {arena, source, threads};
 }
 
+const Kernels& kernels_for(const Problem& problem) {
+  return chosen_isa().for_pass(problem.dtype, problem.queries);
+}
+
 }  // namespace
 
 std::size_t workspace_size(const ForwardCall& call) {
@@ -208,11 +253,11 @@ std::size_t workspace_size(const BackwardCall& call) {
 std::size_t workspace_size(const MergeCall& /*call*/) { return 0; }
 
 void run(const ForwardCall& call, Workspace workspace) {
-  plan_within<ForwardPlan>(call.problem, workspace).run(call, *chosen_isa().kernels);
+  plan_within<ForwardPlan>(call.problem, workspace).run(call, kernels_for(call.problem));
 }
 
 void run(const BackwardCall& call, Workspace workspace) {
-  const Kernels& kernels = *chosen_isa().kernels;
+  const Kernels& kernels = kernels_for(call.problem);
   plan_within<BackwardPlan>(call.problem, workspace).run(call, kernels);
   plan_within<ParameterPlan>(call, workspace).run(call, kernels);
 }

@@ -22,6 +22,8 @@ void run(const DropoutMaskCall& call);
 void run(const SummaryCall& call);
 void run(const FillCall& call);
 
+double peak_flops(DType dtype);
+
 /// Fills in the CPU's fields.
 void describe(SystemInfo& info);
 

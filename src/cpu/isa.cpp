@@ -1,5 +1,9 @@
 #include "cpu/isa.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include <cstdlib>
 #include <span>
 #include <stdexcept>
@@ -9,22 +13,45 @@
 namespace ioattn::cpu {
 namespace {
 
-/// Widest first.
+#ifdef __x86_64__
+/// Not every compiler's __builtin_cpu_supports knows it.
+bool has_f16c() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+}
+#endif
+
+/// Best first.
 std::span<const Isa> all_isas() {
 #ifdef __x86_64__
   __builtin_cpu_init();  // The caller may be a static constructor that runs before libgcc's.
-  static const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  static const bool has_avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
   static const bool has_avx512 =
       has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-#endif
   static const Isa isas[] = {
-#ifdef __x86_64__
+      // The dot product gains only if it issues about as often as a multiply-add. Intel's is said
+      // not to, so there it waits to be asked for.
+      {.name = "avx512bf16",
+       .kernels = &avx512::kKernels,
+       .supported = has_avx512 && __builtin_cpu_supports("avx512bf16"),
+       .by_default = __builtin_cpu_is("amd") != 0,
+       .bf16_kernels = &avx512bf16::kKernels},
       {.name = "avx512", .kernels = &avx512::kKernels, .supported = has_avx512},
       {.name = "avx2", .kernels = &avx2::kKernels, .supported = has_avx2},
-#endif
       {.name = "baseline", .kernels = &baseline::kKernels, .supported = true},
   };
+#elif defined(__aarch64__)
+  static const Isa isas[] = {
+      {.name = "neon", .kernels = &neon::kKernels, .supported = true},
+      {.name = "baseline", .kernels = &neon::kKernels, .supported = true},
+  };
+#else
+  static const Isa isas[] = {
+      {.name = "baseline", .kernels = &baseline::kKernels, .supported = true},
+  };
+#endif
   return isas;
 }
 
@@ -34,7 +61,7 @@ const Isa& chosen_isa() {
   const char* variable = std::getenv("IOATTN_CPU_ISA");  // NOLINT(concurrency-mt-unsafe)
   const std::string_view wanted = variable == nullptr ? "" : variable;
   for (const Isa& isa : all_isas()) {
-    if (isa.supported && (wanted.empty() || wanted == isa.name)) return isa;
+    if (isa.supported && (wanted.empty() ? isa.by_default : wanted == isa.name)) return isa;
   }
   std::string message = "IOATTN_CPU_ISA is \"" + std::string(wanted) + "\", but this CPU runs only";
   const char* separator = ": ";

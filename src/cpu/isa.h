@@ -12,12 +12,20 @@ struct Kernels {
   void (*dbias)(const BackwardCall& call, const BiasTask& task, void* scratch, void* sums);
   void (*dsink)(const BackwardCall& call, int head, void* scratch);
   void (*merge)(const MergeCall& call, int batch, Span rows);
+  /// Runs the products' instruction on registers alone, and returns the number of operations.
+  double (*spin)(DType dtype, int rounds);
 };
 
+namespace avx512bf16 {
+extern const Kernels kKernels;  ///< Only for bfloat16 passes.
+}
 namespace avx512 {
 extern const Kernels kKernels;
 }
 namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace neon {
 extern const Kernels kKernels;
 }
 namespace baseline {
@@ -28,9 +36,17 @@ struct Isa {
   const char* name;
   const Kernels* kernels;
   bool supported;
+  bool by_default = true;
+  const Kernels* bf16_kernels = nullptr;  ///< Those that use a bf16 dot product, if any.
+
+  /// The kernels for a pass. Few queries would not repay the pairing of keys and values.
+  [[nodiscard]] const Kernels& for_pass(DType dtype, int queries) const {
+    const bool dot = bf16_kernels != nullptr && dtype == DType::bfloat16 && queries > 16;
+    return dot ? *bf16_kernels : *kernels;
+  }
 };
 
-/// The widest that this CPU has, or the one that IOATTN_CPU_ISA names at the time of the call.
+/// The best that this CPU has, or the one that IOATTN_CPU_ISA names at the time of the call.
 /// Throws std::invalid_argument if that is unknown or the CPU lacks it.
 const Isa& chosen_isa();
 

@@ -17,8 +17,9 @@ namespace ioattn::cpu {
 
 /// A multiple of every instruction set's lanes.
 inline constexpr int kPadding = 16;
-/// A block's buffers should stay in the second-level cache.
-inline constexpr int kBlockBytes = 512 * 1024;
+/// A block's buffers take about a second-level cache. Half as much was slower even where that cache
+/// has 512 KB: they are read in order, while each further block gathers K and V once more.
+inline constexpr int kBlockBytes = 1024 * 1024;
 inline constexpr int kMaxBlockTiles = 16;
 
 /// Row-major, with every row aligned and padded to whole vectors.
@@ -45,8 +46,7 @@ Matrix<T> take_rows(Arena& arena, int rows, int columns) {
 
 template <class T>
 Matrix<T> take_transposed(Arena& arena, int rows) {
-  const std::size_t padded = round_up(rows, kPadding);
-  return {.data = arena.take<T>(padded * kQueryTile), .stride = kQueryTile};
+  return take_rows<T>(arena, round_up(rows, kPadding), kQueryTile);
 }
 
 /// The most query tiles in a block, if each query keeps `values` numbers.
@@ -88,6 +88,10 @@ struct ForwardScratch : StepScratch<T> {
     Matrix<T> q_t, out_t;
     T* max = nullptr;
     T* sum = nullptr;
+
+    [[nodiscard]] Queries from(int query) const {
+      return {q_t.from(0, query), out_t.from(0, query), max + query, sum + query};
+    }
   };
   Queries tiles[kMaxBlockTiles];
   T* rescale;
@@ -113,11 +117,16 @@ struct BackwardScratch : StepScratch<T> {
   };
   Queries tiles[kMaxBlockTiles];
   Matrix<T> dscores_t, out_t;
+  Matrix<T> k_pairs, dscore_pairs_t;  ///< Second forms, for the bf16 dot product.
 
   BackwardScratch(Arena& arena, const Problem& problem)
       : StepScratch<T>(arena, problem),
         dscores_t(take_transposed<T>(arena, kKeyTile)),
         out_t(take_transposed<T>(arena, problem.v_dim)) {
+    if (problem.dtype == DType::bfloat16) {
+      k_pairs = take_rows<T>(arena, kKeyTile / 2, problem.dim);
+      dscore_pairs_t = take_transposed<T>(arena, kKeyTile / 2);
+    }
     for (int i = 0; i < backward_block_tiles(problem); ++i) {
       tiles[i] = {.q = take_rows<T>(arena, kQueryTile, problem.dim),
                   .q_t = take_transposed<T>(arena, problem.dim),
@@ -141,6 +150,15 @@ std::size_t bytes_of(const Problem& problem) {
   }
   return round_up(arena.bytes(), Arena::kAlignment);
 }
+
+template <class T>
+Matrix<T> part_at(const Parts& parts, int head, int piece) {
+  const Matrix<T> all = {.data = static_cast<T*>(parts.data), .stride = parts.stride};
+  return all.from((i64{head} * parts.count + piece) * parts.rows);
+}
+
+/// The output's rows, then the maximum and the sum.
+inline int forward_part_rows(const Problem& problem) { return problem.v_dim + 2; }
 
 /// One key's row holds its dk and then its dv.
 inline int key_sums_stride(const Problem& problem) {

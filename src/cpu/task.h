@@ -5,6 +5,8 @@
 // order, so results do not depend on how a call is divided into blocks and tasks.
 #pragma once
 
+#include <cstdint>
+
 #include "rules/sequences.h"
 
 namespace ioattn::cpu {
@@ -33,15 +35,31 @@ constexpr Span piece_of(Span whole, int piece, int size) {
   return {.begin = begin, .end = lesser(begin + size, whole.end)};
 }
 
-/// One block, against all keys.
+/// Where a sequence's keys are split (see split.h), each piece leaves a *part* for each head: its
+/// sums for the one tile of queries. A later task joins a head's parts.
+enum class Stage : std::uint8_t { whole, part, join };
+
+/// Those of one sequence. Each is a matrix with a column for each query.
+struct Parts {
+  void* data = nullptr;
+  int rows = 0;
+  int stride = 0;
+  int piece_keys = 0;
+  int count = 0;  ///< For each head.
+};
+
+/// One block, against all keys or one piece of them.
 struct ForwardTask {
   rules::Sequence sequence;
   int head = 0;
   Span queries;
+  Span keys;
+  Stage stage = Stage::whole;
+  Parts parts;
 };
 
-/// Part of the work on one KV head of a sequence. A task that writes dq covers all keys; one that
-/// writes dk and dv covers all the group's heads and queries.
+/// Part of the work on one KV head of a sequence. A task that writes dq covers all keys, unless it
+/// leaves a part; one that writes dk and dv covers all the group's heads and queries.
 struct BackwardTask {
   rules::Sequence sequence;
   int kv_head = 0;
@@ -50,6 +68,8 @@ struct BackwardTask {
   Span keys;
   bool writes_dq = true;
   bool writes_dkv = true;
+  Stage stage = Stage::whole;
+  Parts parts;
 };
 
 /// A piece of the bias's gradient, in that tensor's own indices. It starts on the grid of tiles,

@@ -63,6 +63,34 @@ TEST_P(Cpu, ThreadCountChangesNoBitOfUnevenSequences) {
   }
 }
 
+TEST_P(Cpu, FewQueriesShareTheirKeysAmongThreads) {
+  const Sizes one = {.queries = 1, .keys = 3100, .heads = 1, .dim = 9, .v_dim = 5};
+  const Sizes some = {.batch = 3, .queries = 19, .keys = 2100, .kv_heads = 1, .dim = 8};
+  Inputs padded = random_inputs(dtype(), some, {.dropout_p = 0.2});
+  padded.kv_lengths = {2049, 700, 0};
+  padded.sinks = random_sinks(2);
+  Inputs windowed = random_inputs(dtype(), some, {.window = {1031, 0}});
+  windowed.bias = random_bias(scores_shape(windowed, kOverQueries));
+  const Inputs packed =
+      packed_inputs(dtype(), some, {17, 0, 1, 2}, {1500, 1100, 0, 30}, {.causal = true}, 3, 7);
+  for (const Inputs& inputs : {random_inputs(dtype(), one), padded, windowed, packed}) {
+    omp_set_num_threads(1);
+    const Results serial = run(inputs);
+    expect_accurate(inputs, serial);
+    for (const int threads : {2, 13}) {
+      omp_set_num_threads(threads);
+      EXPECT_TRUE(run(inputs) == serial) << threads << " threads";
+    }
+  }
+}
+
+TEST_P(Cpu, PeakIsMeasuredNotOptimisedAway) {
+  omp_set_num_threads(1);
+  const double flops = cpu_peak_flops(dtype());
+  EXPECT_GT(flops, 1e6);
+  EXPECT_LT(flops, 2e12);
+}
+
 TEST_P(Cpu, ThreadCountChangesNoBitOfDbiasOrDsinks) {
   Inputs inputs =
       random_inputs(dtype(), {.batch = 2, .queries = 270, .keys = 600, .kv_heads = 1, .dim = 8},
@@ -275,7 +303,9 @@ TEST_P(Cpu, OffsetsPass32Bits) {
   const Array unset(inputs.q.shape, kNan);
   const Tensor out = spread(unset);
   const Tensor lse = dense.lse.statistic();
-  const ForwardTensors f = {spread(inputs.q), spread(inputs.k), spread(inputs.v), out, lse};
+  const Tensor lse_rest = dense.for_forward().lse_rest;
+  const ForwardTensors f = {spread(inputs.q), spread(inputs.k), spread(inputs.v), out, lse,
+                            lse_rest};
   const BackwardTensors b = {f.q,
                              f.k,
                              f.v,
@@ -285,7 +315,8 @@ TEST_P(Cpu, OffsetsPass32Bits) {
                              dense.dlse->statistic(),
                              spread(unset),
                              spread(unset),
-                             spread(unset)};
+                             spread(unset),
+                             lse_rest};
   forward(f, {}, GuardedWorkspace(workspace_size(f), device()).get());
   backward(b, {}, GuardedWorkspace(workspace_size(b), device()).get());
   const Results far = {gather(out), dense.lse.read(), gather(b.dq), gather(b.dk), gather(b.dv)};

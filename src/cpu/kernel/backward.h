@@ -34,6 +34,11 @@ class Backward {
     }
   }
 
+  void prepare_keys(const Tile& tile) {
+    k_ = pair_rows(scratch_.k, tile.keys.size(), problem_.dim, scratch_.k_pairs);
+    gradients_.prepare_keys(tile);
+  }
+
   void step(const Tile& tile, int index, int first_key) {
     const Queries& queries = scratch_.tiles[index];
     if (!gradients_.started(index)) clear_dq(index);
@@ -41,19 +46,11 @@ class Backward {
     if (problem_.changes.softcap != 0) {
       differentiate_softcap(tile, scratch_.squashed_t, scratch_.dscores_t);
     }
+    if (task_.writes_dq) add_to_queries(tile, first_key, queries.dq_t);
     if (task_.writes_dkv) {
+      add_to_keys(tile, scratch_.dscores_t, queries.q, problem_.dim, sums_.dk);
       gradients_.dropout().apply(tile, scratch_.scores_t);
       add_to_keys(tile, scratch_.scores_t, queries.dout, problem_.v_dim, sums_.dv);
-      add_to_keys(tile, scratch_.dscores_t, queries.q, problem_.dim, sums_.dk);
-    }
-    if (task_.writes_dq) {
-      multiply<T>({.left = transposed(scratch_.k.from(first_key)),
-                   .right = scratch_.dscores_t,
-                   .result = queries.dq_t,
-                   .rows = problem_.dim,
-                   .columns = tile.queries.size(),
-                   .depth = tile.keys.size(),
-                   .update = Update::add});
     }
   }
 
@@ -69,20 +66,50 @@ class Backward {
 
   void run_block(const Tile& block) {
     gradients_.begin_block();
-    for_each_tile(call_, block, scratch_, *this);
+    if (task_.stage != Stage::join) for_each_tile(call_, block, scratch_, *this);
     if (!task_.writes_dq) return;
     for (int i = 0; i < block.query_tiles(); ++i) {
       if (!gradients_.started(i)) clear_dq(i);
-      unpack_transposed(scratch_.tiles[i].dq_t, scale(), scratch_.staging,
-                        block.query_tile(i).query_rows(call_.dq, problem_.dim));
+      finish(block.query_tile(i), scratch_.tiles[i].dq_t);
     }
+  }
+
+  void finish(const Tile& tile, Matrix<T> dq_t) {
+    if (task_.stage == Stage::part) {
+      const int piece = task_.keys.begin / task_.parts.piece_keys;
+      return copy(dq_t, problem_.dim, tile.queries.size(),
+                  part_at<T>(task_.parts, tile.head, piece));
+    }
+    for (int piece = 0; piece < task_.parts.count; ++piece) {
+      const Matrix<T> part = part_at<T>(task_.parts, tile.head, piece);
+      for (int c = 0; c < problem_.dim; ++c) {
+        for (int i = 0; i < tile.queries.size(); i += kLanes<T>) {
+          store(dq_t[c] + i, load(dq_t[c] + i) + load(part[c] + i));
+        }
+      }
+    }
+    unpack_transposed(dq_t, scale(), scratch_.staging, tile.query_rows(call_.dq, problem_.dim));
   }
 
   void clear_dq(int index) { clear(scratch_.tiles[index].dq_t, round_up(problem_.dim, kLanes<T>)); }
 
-  /// sums[tile.keys] += weights_t rows
+  /// dq_t += k^T dscores_t
+  void add_to_queries(const Tile& tile, int first_key, Matrix<T> dq_t) const {
+    const int keys = tile.keys.size();
+    const int queries = tile.queries.size();
+    multiply<T>({.left = transposed(k_.from(first_key / kTerms)),
+                 .right = pair_rows(scratch_.dscores_t, keys, queries, scratch_.dscore_pairs_t),
+                 .result = dq_t,
+                 .rows = problem_.dim,
+                 .columns = queries,
+                 .depth = keys,
+                 .update = Update::add});
+  }
+
+  /// sums[tile.keys] += weights_t rows, which uses up weights_t.
   void add_to_keys(const Tile& tile, Matrix<T> weights_t, Matrix<T> rows, int columns,
                    Matrix<T> sums) const {
+    pair_columns(weights_t, tile.keys.size(), tile.queries.size());
     multiply<T>({.left = as_is(weights_t),
                  .right = rows,
                  .result = sums.from(tile.keys.begin - task_.keys.begin),
@@ -98,6 +125,7 @@ class Backward {
   const BackwardScratch<T> scratch_;
   const KeySums<T> sums_;
   ScoreGradients<T> gradients_;
+  Matrix<T> k_;  ///< The keys last packed, as a product over keys reads them.
 };
 
 }  // namespace ioattn::cpu::IOATTN_ISA

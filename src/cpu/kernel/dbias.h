@@ -34,6 +34,8 @@ class BiasGradient {
     for (int i = 0; i < row_tiles; ++i) write(i);
   }
 
+  void prepare_keys(const Tile& tile) { gradients_.prepare_keys(tile); }
+
   void step(const Tile& tile, int index, int first_key) {
     gradients_.compute(tile, index, first_key);
     const int column = dbias_.columns == 1 ? 0 : tile.keys.begin - task_.columns.begin;

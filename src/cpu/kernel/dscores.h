@@ -16,6 +16,22 @@ inline int run_over_values(const Tile& tile) {
   return few_keys && tile.problem.dtype == DType::float32 ? kRun / 4 : kRun;
 }
 
+/// Values take dropout's gain first. Where one key has all the weight, its value is then rounded as
+/// the output was, and its dscore cancels exactly. Pairs are too short for that, so their product
+/// takes the gain.
+inline constexpr bool kGainInValues = kTerms == 1;
+
+template <class T>
+void apply_gain(const Tile& tile, Matrix<T> v) {
+  const auto gain = static_cast<T>(tile.problem.dropout_gain);
+  for (int key = 0; key < tile.keys.size(); ++key) {
+    for (int c = 0; c < tile.problem.v_dim; c += kLanes<T>) {
+      const Vec<T> value = load(v[key] + c) * gain;
+      store(v[key] + c, tile.problem.dtype == DType::float64 ? value : nearest_float<T>(value));
+    }
+  }
+}
+
 /// Packs a query tile's dout and its statistics, whose spare lanes give a probability of zero.
 template <class T>
 void pack_statistics(const BackwardCall& call, const Tile& tile, const BackwardScratch<T>& scratch,
@@ -23,6 +39,8 @@ void pack_statistics(const BackwardCall& call, const Tile& tile, const BackwardS
   const int v_dim = call.problem.v_dim;
   pack_transposed(tile.query_rows(call.dout, v_dim), queries.dout, queries.dout_t);
   pack_transposed(tile.query_rows(call.out, v_dim), scratch.staging, scratch.out_t);
+  pair_rows(queries.dout_t, v_dim, tile.queries.size());
+  pair_rows(scratch.out_t, v_dim, tile.queries.size());
   // Where one key has all the weight, out is that key's value, and its dscore cancels exactly.
   for (int i = 0; i < tile.queries.size(); i += kLanes<T>) {
     store(queries.delta + i, column_dots(scratch.out_t.from(0, i), queries.dout_t.from(0, i), v_dim,
@@ -51,6 +69,12 @@ class ScoreGradients {
   /// Holds the mask of the tile last computed.
   [[nodiscard]] const TileDropout<T>& dropout() const { return dropout_; }
 
+  void prepare_keys(const Tile& tile) {
+    if (kGainInValues && problem_.dropout.on()) apply_gain(tile, scratch_.v);
+    pair_columns(scratch_.k, tile.keys.size(), problem_.dim);
+    pair_columns(scratch_.v, tile.keys.size(), problem_.v_dim);
+  }
+
   /// Leaves the probabilities in scratch.scores_t, and the gradients in scratch.dscores_t.
   void compute(const Tile& tile, int index, int first_key) {
     const Queries& queries = scratch_.tiles[index];
@@ -63,6 +87,7 @@ class ScoreGradients {
                  .rows = tile.keys.size(),
                  .columns = tile.queries.size(),
                  .depth = problem_.v_dim,
+                 .scale = kGainInValues ? 1 : static_cast<T>(problem_.dropout_gain),
                  .run = run_over_values(tile)});
     dropout_.draw(tile);
     dropout_.apply(tile, scratch_.dscores_t);
@@ -79,6 +104,9 @@ class ScoreGradients {
     for (int i = 0; i < tile.queries.size(); ++i) {
       if (queries.lse[i] == -kInfinity<T>) silence(queries, i);
     }
+    pair_rows(queries.q, tile.queries.size(), problem_.dim);
+    pair_rows(queries.q_t, problem_.dim, tile.queries.size());
+    pair_rows(queries.dout, tile.queries.size(), problem_.v_dim);
   }
 
   /// A query that sees no key has no gradient, even if its q, dout or dlse is not finite.
@@ -100,13 +128,15 @@ class ScoreGradients {
       const Vec<T> lse = load(queries.lse + i);
       const Vec<T> lse_rest = load(queries.lse_rest + i);
       const Vec<T> delta = load(queries.delta + i);
-      for (int key = 0; key < keys; ++key) {
+      const auto exponent = [&](int key) {
         // A caller's LSE may have been rounded to below a large score.
         const Vec<T> excess = (load(scores_t[key]) - lse) - lse_rest;
-        const Vec<T> probability = exp_nonpositive<T>(excess > 0 ? Vec<T>{} : excess);
+        return excess > 0 ? Vec<T>{} : excess;
+      };
+      for_each_exp<T>(keys, exponent, [&](int key, Vec<T> probability) {
         store(scores_t[key], probability);
         store(dscores_t[key], probability * (load(dscores_t[key]) - delta));
-      }
+      });
     }
   }
 

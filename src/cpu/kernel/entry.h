@@ -6,57 +6,56 @@
 #include "cpu/kernel/dsinks.h"
 #include "cpu/kernel/forward.h"
 #include "cpu/kernel/merge.h"
+#include "cpu/kernel/spin.h"
 
 namespace ioattn::cpu::IOATTN_ISA {
 
+/// The type of a call that is `in_double`. None comes to the kernels for bf16 pairs, which so need
+/// not compile everything twice.
+using Wide = std::conditional_t<kTerms == 1, double, float>;
+
 inline void forward(const ForwardCall& call, const ForwardTask& task, void* scratch) {
   Arena arena(scratch);
-  if (in_double(call.problem)) {
-    Forward<double>(call, task, arena).run();
-  } else {
-    Forward<float>(call, task, arena).run();
-  }
+  if (in_double(call.problem)) return Forward<Wide>(call, task, arena).run();
+  Forward<float>(call, task, arena).run();
 }
 
 inline void backward(const BackwardCall& call, const BackwardTask& task, void* scratch,
                      void* sums) {
   Arena arena(scratch);
-  if (in_double(call.problem)) {
-    Backward<double>(call, task, arena, sums).run();
-  } else {
-    Backward<float>(call, task, arena, sums).run();
-  }
+  if (in_double(call.problem)) return Backward<Wide>(call, task, arena, sums).run();
+  Backward<float>(call, task, arena, sums).run();
 }
 
 inline void dbias(const BackwardCall& call, const BiasTask& task, void* scratch, void* sums) {
   Arena arena(scratch);
-  if (in_double(call.problem)) {
-    BiasGradient<double>(call, task, arena, sums).run();
-  } else {
-    BiasGradient<float>(call, task, arena, sums).run();
-  }
+  if (in_double(call.problem)) return BiasGradient<Wide>(call, task, arena, sums).run();
+  BiasGradient<float>(call, task, arena, sums).run();
 }
 
 inline void dsink(const BackwardCall& call, int head, void* scratch) {
   Arena arena(scratch);
-  if (in_double(call.problem)) {
-    differentiate_sink<double>(call, head, arena);
-  } else {
-    differentiate_sink<float>(call, head, arena);
-  }
+  if (in_double(call.problem)) return differentiate_sink<Wide>(call, head, arena);
+  differentiate_sink<float>(call, head, arena);
 }
 
 inline void merge(const MergeCall& call, int batch, Span rows) {
-  if (call.problem.dtype == DType::float64) {
-    merge_rows<double>(call, batch, rows);
-  } else {
-    merge_rows<float>(call, batch, rows);
-  }
+  if (call.problem.dtype == DType::float64) return merge_rows<Wide>(call, batch, rows);
+  merge_rows<float>(call, batch, rows);
+}
+
+inline double spin(DType dtype, int rounds) {
+  if (dtype == DType::float64) return spin_registers<Wide>(rounds);
+  return spin_registers<float>(rounds);
 }
 
 // NOLINTNEXTLINE(misc-definitions-in-headers): each includer has a namespace of its own.
-const Kernels kKernels = {
-    .forward = forward, .backward = backward, .dbias = dbias, .dsink = dsink, .merge = merge};
+const Kernels kKernels = {.forward = forward,
+                          .backward = backward,
+                          .dbias = dbias,
+                          .dsink = dsink,
+                          .merge = merge,
+                          .spin = spin};
 
 }  // namespace ioattn::cpu::IOATTN_ISA
 

@@ -5,18 +5,21 @@
 
 namespace ioattn::cpu::IOATTN_ISA {
 
-template <class T, int kN>
-inline constexpr T kInverseFactorial = kInverseFactorial<long double, kN - 1> / kN;
 template <class T>
-inline constexpr T kInverseFactorial<T, 0> = 1;
+inline T inverse_factorial(int n) {
+  static constexpr double kFactorials[] = {1,       1,        2,         6,          24,
+                                           120,     720,      5040,      40320,      362880,
+                                           3628800, 39916800, 479001600, 6227020800, 87178291200};
+  return static_cast<T>(1 / kFactorials[n]);
+}
 
 /// The terms kFirst to kLast of the exponential series, divided by x^kFirst.
 template <class T, int kFirst, int kLast>
 inline Vec<T> exp_series(Vec<T> x) {
   if constexpr (kFirst == kLast) {
-    return splat(kInverseFactorial<T, kLast>);
+    return splat(inverse_factorial<T>(kLast));
   } else {
-    return mul_add(exp_series<T, kFirst + 1, kLast>(x), x, splat(kInverseFactorial<T, kFirst>));
+    return mul_add(exp_series<T, kFirst + 1, kLast>(x), x, splat(inverse_factorial<T>(kFirst)));
   }
 }
 
@@ -49,12 +52,48 @@ struct Reduced {
   }
 };
 
-/// e^x for x <= 0, to about one unit in the last place. It is exactly 1 at 0, and keeps a NaN.
+/// Replaces each x <= 0 by e^x, to about one unit in the last place. That is exactly 1 at 0, and
+/// keeps a NaN. The vectors take turns, since each one's operations must wait for one another.
+template <class T, int kCount>
+IOATTN_INLINE inline void exponentiate(Vec<T> (&x)[kCount]) {
+  Vec<T> rest[kCount], two_to_n[kCount], series[kCount];
+  IOATTN_UNROLL for (int i = 0; i < kCount; ++i) {
+    const Reduced<T> reduced(x[i]);
+    rest[i] = reduced.rest;
+    two_to_n[i] = reduced.two_to_n;
+    series[i] = splat(inverse_factorial<T>(kLastExpTerm<T>));
+  }
+  IOATTN_UNROLL for (int term = kLastExpTerm<T> - 1; term >= 0; --term) {
+    IOATTN_UNROLL for (int i = 0; i < kCount; ++i) {
+      series[i] = mul_add(series[i], rest[i], splat(inverse_factorial<T>(term)));
+    }
+  }
+  IOATTN_UNROLL for (int i = 0; i < kCount; ++i) {
+    x[i] = x[i] < kExpCutoff<T> ? Vec<T>{} : series[i] * two_to_n[i];
+  }
+}
+
 template <class T>
 inline Vec<T> exp_nonpositive(Vec<T> x) {
-  const Reduced<T> reduced(x);
-  const Vec<T> series = exp_series<T, 0, kLastExpTerm<T>>(reduced.rest);
-  return x < kExpCutoff<T> ? Vec<T>{} : series * reduced.two_to_n;
+  Vec<T> one[] = {x};
+  exponentiate<T>(one);
+  return one[0];
+}
+
+/// Calls use(key, e^exponent(key)) for each key below `keys`, in order.
+template <class T, class Exponent, class Use>
+IOATTN_INLINE inline void for_each_exp(int keys, Exponent exponent, Use use) {
+  constexpr int kTogether = 4;
+  int key = 0;
+  for (; key + kTogether <= keys; key += kTogether) {
+    Vec<T> x[kTogether];
+    IOATTN_UNROLL for (int i = 0; i < kTogether; ++i)
+      x[i] = exponent(key + i);
+    exponentiate<T>(x);
+    IOATTN_UNROLL for (int i = 0; i < kTogether; ++i)
+      use(key + i, x[i]);
+  }
+  for (; key < keys; ++key) use(key, exp_nonpositive<T>(exponent(key)));
 }
 
 /// Built on e^-2|x| - 1, which keeps the relative accuracy near 0 that a large cap needs.

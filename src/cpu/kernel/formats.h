@@ -71,6 +71,21 @@ struct Float16 {
   using Element = std::uint16_t;
   using Stored = HalfWords;
 
+#if IOATTN_VECTOR_BYTES == 64
+  // The forms with a mask, since GCC 12 warns of an undefined value in the others.
+  static Vec<float> widen(Stored x) { return _mm512_maskz_cvtph_ps(0xffff, bits_as<__m256i>(x)); }
+  static Stored narrow(Vec<float> x) {
+    return bits_as<Stored>(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+  }
+#elif IOATTN_VECTOR_BYTES == 32
+  static Vec<float> widen(Stored x) { return _mm256_cvtph_ps(bits_as<__m128i>(x)); }
+  static Stored narrow(Vec<float> x) {
+    return bits_as<Stored>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+  }
+#elif defined(__aarch64__)
+  static Vec<float> widen(Stored x) { return vcvt_f32_f16(bits_as<float16x4_t>(x)); }
+  static Stored narrow(Vec<float> x) { return bits_as<Stored>(vcvt_f16_f32(x)); }
+#else
   /// The difference between the two formats' exponent biases, in a float's exponent field.
   static constexpr std::uint32_t kRebias = (127U - 15U) << 23;
   /// A float in [0.5, 1) counts in steps of 2^-24, as a subnormal half does.
@@ -97,6 +112,7 @@ struct Float16 {
     const Words result = absolute < 0x1p16F ? finite : special;
     return __builtin_convertvector(result | ((bits >> 16) & 0x8000), HalfWords);
   }
+#endif
 };
 
 }  // namespace ioattn::cpu::IOATTN_ISA

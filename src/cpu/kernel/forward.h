@@ -19,22 +19,51 @@ class Forward {
         dropout_(problem_.dropout) {}
 
   void run() {
-    const Span keys = {.begin = 0, .end = task_.sequence.key_rows};
     const int kv_head = task_.head / problem_.group();
-    const Tile block = {problem_, task_.sequence, task_.head, kv_head, task_.queries, keys};
+    const Tile block = {problem_, task_.sequence, task_.head, kv_head, task_.queries, task_.keys};
     for (int i = 0; i < block.query_tiles(); ++i) start(block.query_tile(i), scratch_.tiles[i]);
-    for_each_tile(call_, block, scratch_, *this);
+    if (task_.stage == Stage::join) {
+      for (int i = 0; i < task_.parts.count; ++i) join_part(i, scratch_.tiles[0]);
+    } else {
+      for_each_tile(call_, block, scratch_, *this);
+    }
+    if (task_.stage == Stage::part) return leave_part(scratch_.tiles[0]);
     for (int i = 0; i < block.query_tiles(); ++i) finish(block.query_tile(i), scratch_.tiles[i]);
   }
 
+  void prepare_keys(const Tile& tile) {
+    pair_columns(scratch_.k, tile.keys.size(), problem_.dim);
+    pair_rows(scratch_.v, tile.keys.size(), problem_.v_dim);
+  }
+
+  /// On a causal diagonal, each strip of queries stops at the last key that it sees.
   void step(const Tile& tile, int index, int first_key) {
-    const Queries& queries = scratch_.tiles[index];
+    const rules::Visibility& visibility = tile.sequence.visibility;
+    const bool ragged =
+        visibility.keys_of_any(piece_of(tile.queries, 0, kStrip)).end < tile.keys.end;
+    const int width = ragged ? kStrip : kQueryTile;
+    for (int i = 0; i * width < tile.queries.size(); ++i) {
+      Tile strip = tile;
+      strip.queries = piece_of(tile.queries, i, width);
+      strip.keys.end = lesser(tile.keys.end, visibility.keys_of_any(strip.queries).end);
+      if (!strip.keys.empty()) attend(strip, scratch_.tiles[index].from(i * width), first_key);
+    }
+  }
+
+ private:
+  using Queries = typename ForwardScratch<T>::Queries;
+
+  /// As narrow as a product runs at full speed, and as dropout's patches allow.
+  static constexpr int kStrip = greater(kPatchVectors * kLanes<T>, 16);
+
+  void attend(const Tile& tile, const Queries& queries, int first_key) {
     compute_scores(tile, scratch_.k.from(first_key), queries.q_t, scratch_);
     round_scores<T>(tile, scratch_.scores_t, kHugeScore);
     update_softmax(tile, queries);
     dropout_.draw(tile);
     dropout_.apply(tile, scratch_.scores_t);
-    multiply<T>({.left = transposed(scratch_.v.from(first_key)),
+    pair_rows(scratch_.scores_t, tile.keys.size(), tile.queries.size());
+    multiply<T>({.left = transposed(scratch_.v.from(first_key / kTerms)),
                  .right = scratch_.scores_t,
                  .result = queries.out_t,
                  .rows = problem_.v_dim,
@@ -44,11 +73,9 @@ class Forward {
                  .column_scales = scratch_.rescale});
   }
 
- private:
-  using Queries = typename ForwardScratch<T>::Queries;
-
   void start(const Tile& tile, const Queries& queries) {
     pack_transposed(tile.query_rows(call_.q, problem_.dim), scratch_.staging, queries.q_t);
+    pair_rows(queries.q_t, problem_.dim, tile.queries.size());
     clear(queries.out_t, round_up(problem_.v_dim, kLanes<T>));
     for (int i = 0; i < kQueryTile; i += kLanes<T>) {
       store(queries.max + i, splat(-kInfinity<T>));
@@ -69,6 +96,9 @@ class Forward {
     return larger(larger(larger(chains[0], chains[1]), larger(chains[2], chains[3])), max);
   }
 
+  /// What is taken from a score before its exponential.
+  static Vec<T> shift_of(Vec<T> max) { return max == -kInfinity<T> ? Vec<T>{} : max; }
+
   /// Turns the scores into weights relative to the new maximum, and leaves in `rescale` the factor
   /// that brings earlier sums to it.
   void update_softmax(const Tile& tile, const Queries& queries) {
@@ -77,17 +107,43 @@ class Forward {
       const Matrix<T> scores_t = scratch_.scores_t.from(0, i);
       const Vec<T> old_max = load(queries.max + i);
       const Vec<T> max = column_max(scores_t, keys, old_max);
-      const Vec<T> shift = max == -kInfinity<T> ? Vec<T>{} : max;
+      const Vec<T> shift = shift_of(max);
       Vec<T> sum{};
-      for (int key = 0; key < keys; ++key) {
-        const Vec<T> weight = exp_nonpositive<T>(load(scores_t[key]) - shift);
+      const auto exponent = [&](int key) { return load(scores_t[key]) - shift; };
+      for_each_exp<T>(keys, exponent, [&](int key, Vec<T> weight) {
         store(scores_t[key], weight);
         sum += weight;
-      }
+      });
       const Vec<T> rescale = exp_nonpositive<T>(old_max - shift);
       store(scratch_.rescale + i, rescale);
       store(queries.max + i, max);
       store(queries.sum + i, mul_add(load(queries.sum + i), rescale, sum));
+    }
+  }
+
+  void leave_part(const Queries& queries) {
+    const Matrix<T> part =
+        part_at<T>(task_.parts, task_.head, task_.keys.begin / task_.parts.piece_keys);
+    const int count = task_.queries.size();
+    copy(queries.out_t, problem_.v_dim, count, part);
+    copy(Matrix<T>{.data = queries.max}, 1, count, part.from(problem_.v_dim));
+    copy(Matrix<T>{.data = queries.sum}, 1, count, part.from(problem_.v_dim + 1));
+  }
+
+  void join_part(int piece, const Queries& queries) {
+    const Matrix<T> part = part_at<T>(task_.parts, task_.head, piece);
+    for (int i = 0; i < task_.queries.size(); i += kLanes<T>) {
+      const Vec<T> old_max = load(queries.max + i);
+      const Vec<T> its_max = load(part[problem_.v_dim] + i);
+      const Vec<T> max = larger(old_max, its_max);
+      const Vec<T> rescale = exp_nonpositive<T>(old_max - shift_of(max));
+      const Vec<T> weight = exp_nonpositive<T>(its_max - shift_of(max));
+      const auto join = [&](T* total, const T* more) {
+        store(total + i, mul_add(load(total + i), rescale, load(more + i) * weight));
+      };
+      for (int c = 0; c < problem_.v_dim; ++c) join(queries.out_t[c], part[c]);
+      join(queries.sum, part[problem_.v_dim + 1]);
+      store(queries.max + i, max);
     }
   }
 

@@ -86,6 +86,14 @@ void clear(Matrix<T> matrix, int rows) {
   std::memset(matrix.data, 0, rows * matrix.stride * sizeof(T));
 }
 
+/// The columns are rounded up to whole vectors.
+template <class T>
+void copy(Matrix<T> from, int rows, int columns, Matrix<T> to) {
+  for (int i = 0; i < rows; ++i) {
+    for (int c = 0; c < columns; c += kLanes<T>) store(to[i] + c, load(from[i] + c));
+  }
+}
+
 /// Both extents are rounded up to whole vectors.
 template <class T>
 void transpose(Matrix<T> from, int rows, int columns, Matrix<T> to) {

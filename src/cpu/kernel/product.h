@@ -1,8 +1,9 @@
 // The one matrix product that both passes are made of. Elements of the left operand are broadcast,
 // so it may be read transposed for free; rows of the right operand and the result are vectors.
+// Both operands are in the form that pairs.h gives them.
 #pragma once
 
-#include "cpu/kernel/vector.h"
+#include "cpu/kernel/pairs.h"
 
 namespace ioattn::cpu::IOATTN_ISA {
 
@@ -60,19 +61,19 @@ inline void multiply_patch(const Product<T>& p, int row, int column) {
   }
   const T* left = p.left.data + row * p.left.row_stride;
   const T* right = p.right.data + column;
-  int remaining = p.depth;
-  do {
+  const int depth = p.depth;
+  if (depth < 1) __builtin_unreachable();
+#pragma GCC unroll 2
+  for (int term = 0; term < depth; ++term) {
     Vec<T> b[kVectors];
     IOATTN_UNROLL for (int j = 0; j < kVectors; ++j)
-      b[j] = load(right + j * kLanes<T>);
+      b[j] = load(right + term * p.right.stride + j * kLanes<T>);
     IOATTN_UNROLL for (int i = 0; i < kRows; ++i) {
-      const Vec<T> a = splat(left[i * p.left.row_stride]);
+      const Vec<T> a = splat(left[i * p.left.row_stride + term * p.left.depth_stride]);
       IOATTN_UNROLL for (int j = 0; j < kVectors; ++j)
-        sums[i][j] = mul_add(a, b[j], sums[i][j]);
+        sums[i][j] = add_products(a, b[j], sums[i][j]);
     }
-    left += p.left.depth_stride;
-    right += p.right.stride;
-  } while (--remaining > 0);
+  }
 
   const Matrix<T> result = p.result.from(row, column);
   const Update update = p.update;
@@ -117,7 +118,7 @@ void multiply_panels(const Product<T>& p, int column) {
 
 template <class T>
 void multiply(Product<T> p) {
-  for (int remaining = p.depth; remaining > 0; remaining -= p.run) {
+  for (int remaining = ceil_div(p.depth, kTerms); remaining > 0; remaining -= p.run) {
     p.depth = lesser(remaining, p.run);
     multiply_panels<kPatchVectors>(p, 0);
     p.left.data += p.depth * p.left.depth_stride;
@@ -129,12 +130,13 @@ void multiply(Product<T> p) {
 /// The dot products of one vector of columns of `a` with the same of `b`, rounded just as
 /// `multiply` would round them.
 template <class T>
-Vec<T> column_dots(Matrix<T> a, Matrix<T> b, int depth, int run) {
+Vec<T> column_dots(Matrix<T> a, Matrix<T> b, int terms, int run) {
+  const int depth = ceil_div(terms, kTerms);
   Vec<T> total{};
   for (int first = 0; first < depth; first += run) {
     Vec<T> sum{};
     for (int i = first; i < lesser(first + run, depth); ++i) {
-      sum = mul_add(load(a[i]), load(b[i]), sum);
+      sum = add_products(load(a[i]), load(b[i]), sum);
     }
     total += sum;
   }

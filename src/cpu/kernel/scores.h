@@ -20,10 +20,13 @@ template <class T>
 void add_alibi(const Tile& tile, Matrix<T> bias_t) {
   const Problem& problem = tile.problem;
   const Slice slope = element_of(problem.changes.slopes, problem, tile.sequence.number, tile.head);
-  const auto alibi = rules::Alibi<T>::at(read_number<T>(slope), problem.sequences.positions,
-                                         tile.sequence, tile.queries.begin, tile.keys.begin);
+  // From the grid, so that a huge distance is rounded alike in a whole tile and in a strip of it.
+  const int first = tile.queries.begin % kQueryTile;
+  const auto alibi =
+      rules::Alibi<T>::at(read_number<T>(slope), problem.sequences.positions, tile.sequence,
+                          tile.queries.begin - first, tile.keys.begin);
   for_each_vector<T>(tile, [=](int key, int i) {
-    const Vec<T> distance = (lane_numbers<T>() + static_cast<T>(i - key)) + alibi.corner;
+    const Vec<T> distance = (lane_numbers<T>() + static_cast<T>(first + i - key)) + alibi.corner;
     store(bias_t[key] + i, alibi.template add_to<Math<T>>(load(bias_t[key] + i), distance));
   });
 }

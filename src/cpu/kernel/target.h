@@ -25,6 +25,7 @@
 #include "cpu/task.h"
 #include "rules/total.h"
 
+#define IOATTN_INLINE __attribute__((always_inline))
 #define IOATTN_PRAGMA_TEXT(text) _Pragma(#text)
 #define IOATTN_PRAGMA(text) IOATTN_PRAGMA_TEXT(text)
 

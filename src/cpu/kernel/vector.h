@@ -9,6 +9,9 @@ template <class T, int kBytes>
 struct VectorOf {
   // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias.
   typedef T Type __attribute__((vector_size(kBytes)));
+  /// Unlike memcpy, a store through this tells the compiler that no pointer or size has changed.
+  // NOLINTNEXTLINE(modernize-use-using)
+  typedef T Unaligned __attribute__((vector_size(kBytes), aligned(sizeof(T))));
 };
 
 template <class T>
@@ -43,14 +46,12 @@ inline Vec<T> splat(T x) {
 
 template <class T>
 inline Vec<T> load(const T* from) {
-  Vec<T> x;
-  std::memcpy(&x, from, sizeof x);
-  return x;
+  return *reinterpret_cast<const typename VectorOf<T, IOATTN_VECTOR_BYTES>::Unaligned*>(from);
 }
 
 template <class T>
 inline void store(T* to, Vec<T> x) {
-  std::memcpy(to, &x, sizeof x);
+  *reinterpret_cast<typename VectorOf<T, IOATTN_VECTOR_BYTES>::Unaligned*>(to) = x;
 }
 
 /// a * b + c, with one rounding where the CPU can.

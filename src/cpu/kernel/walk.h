@@ -1,6 +1,7 @@
 // Which tiles a pass visits.
 #pragma once
 
+#include "cpu/kernel/pairs.h"
 #include "cpu/kernel/tile.h"
 
 namespace ioattn::cpu::IOATTN_ISA {
@@ -50,20 +51,10 @@ inline Shown shown_by_mask(const Tile& tile) {
   return std::memcmp(lacks, kZeros, kKeyTile) == 0 ? Shown::all : Shown::part;
 }
 
-/// Backward, values take dropout's gain first. Where one key has all the weight, its value is then
-/// rounded as the output was, and its dscore cancels exactly.
-template <class Call>
-inline constexpr bool kGainInValues = std::is_same_v<Call, BackwardCall>;
-
-template <class T>
-void apply_gain(const Tile& tile, Matrix<T> v) {
-  const auto gain = static_cast<T>(tile.problem.dropout_gain);
-  for (int key = 0; key < tile.keys.size(); ++key) {
-    for (int c = 0; c < tile.problem.v_dim; c += kLanes<T>) {
-      const Vec<T> value = load(v[key] + c) * gain;
-      store(v[key] + c, tile.problem.dtype == DType::float64 ? value : nearest_float<T>(value));
-    }
-  }
+/// The keys of `tile` that any of its queries sees, from the start of a pair.
+inline Span keys_seen(const Tile& tile) {
+  const Span seen = overlap(tile.keys, tile.sequence.visibility.keys_of_any(tile.queries));
+  return seen.empty() ? seen : Span{.begin = seen.begin / kTerms * kTerms, .end = seen.end};
 }
 
 /// The steps of one tile of keys, which is number `bit` in `cells`.
@@ -73,7 +64,7 @@ void visit_keys(const Call& call, const Tile& column, const BlockCells& cells, i
   bool packed = false;
   for (int index = 0; index < column.query_tiles(); ++index) {
     Tile tile = column.query_tile(index);
-    tile.keys = overlap(tile.keys, tile.sequence.visibility.keys_of_any(tile.queries));
+    tile.keys = keys_seen(tile);
     if (tile.keys.empty() || (cells.rows[index].any >> bit & 1) == 0) continue;
     const Shown shown = call.problem.mask.on() ? shown_by_mask(tile) : Shown::all;
     if (shown == Shown::nothing) continue;
@@ -82,18 +73,19 @@ void visit_keys(const Call& call, const Tile& column, const BlockCells& cells, i
     if (!std::exchange(packed, true)) {
       pack(column.key_rows(call.k, call.problem.dim), scratch.k);
       pack(column.key_rows(call.v, call.problem.v_dim), scratch.v);
-      if (kGainInValues<Call> && call.problem.dropout.on()) apply_gain(column, scratch.v);
+      pass.prepare_keys(column);
     }
     pass.step(tile, index, tile.keys.begin - column.keys.begin);
   }
 }
 
 /// Calls pass.step(tile, index, first_key) for each tile of `block` that no mask hides wholly,
-/// after packing its keys and values. `index` counts the block's query tiles, and `first_key` is
-/// the tile's first row in scratch.k and scratch.v. Padding and hidden cells are never read.
+/// after packing its keys and values and calling pass.prepare_keys. `index` counts the block's
+/// query tiles, and `first_key` is the tile's first key in scratch.k and scratch.v. Padding and
+/// hidden cells are never read.
 template <class Call, class T, class Pass>
 void for_each_tile(const Call& call, const Tile& block, const StepScratch<T>& scratch, Pass& pass) {
-  const Span seen = overlap(block.keys, block.sequence.visibility.keys_of_any(block.queries));
+  const Span seen = keys_seen(block);
   const Span words = rules::tiles_of(rules::tiles_of(seen, kKeyTile), kWordTiles);
   for (int word = words.begin; word < words.end; ++word) {
     const BlockCells cells(block, word);

@@ -210,8 +210,14 @@ std::ostream& operator<<(std::ostream& stream, const Backend& backend) {
 }
 
 std::vector<Backend> cpu_backends() {
+#ifdef __aarch64__
+  const auto isas = {"neon"};
   std::vector<Backend> backends;
-  for (const char* isa : {"avx512", "avx2", "baseline"}) {
+#else
+  const auto isas = {"avx512", "avx2", "baseline"};
+  std::vector<Backend> backends = {{"avx512bf16", DType::bfloat16}};  // Its only own dtype.
+#endif
+  for (const char* isa : isas) {
     for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
       backends.push_back({isa, dtype});
     }
