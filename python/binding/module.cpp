@@ -245,7 +245,7 @@ void bind_patterns(nb::module_& module) {
       "seed"_a);
 }
 
-void bind_system(nb::module_& module) {
+void bind_system(nb::module_& module, Exchange torch) {
   nb::class_<GpuInfo>(module, "GpuInfo")
       .def_ro("name", &GpuInfo::name)
       .def_ro("architecture", &GpuInfo::architecture)
@@ -269,6 +269,14 @@ void bind_system(nb::module_& module) {
       .def_ro("kernels_from_disk", &SystemInfo::kernels_from_disk);
   module.def("system_info", system_info, nb::call_guard<nb::gil_scoped_release>());
   module.def("add_compiler_directory", add_compiler_directory, "directory"_a);
+  module.def(
+      "cpu_peak_flops",
+      [torch](nb::handle like) {
+        const DType dtype = torch.view("like", like).dtype;
+        const nb::gil_scoped_release release;
+        return cpu_peak_flops(dtype);
+      },
+      "like"_a);
 }
 
 }  // namespace
@@ -287,5 +295,5 @@ NB_MODULE(_core, module) {
   bind_inspection(module, torch);
   bind_prepare(module, torch);
   bind_patterns(module);
-  bind_system(module);
+  bind_system(module, torch);
 }

@@ -144,6 +144,32 @@ def test_bench_in_float32_records_the_override_and_the_back_end(
     assert Results.load(tmp_path / "dense.json").backend == value
 
 
+def test_bench_on_the_cpu_gives_the_share_of_the_measured_peak(bench, cli, tmp_path):
+    done = bench("--peers", "--passes", "forward")
+    results = Results.load(tmp_path / "dense.json")
+    share = results.figure(results.cells[0], "ioattn") * 1e9 / results.peak
+    assert 0 < share < 1
+    assert re.search(rf"of peak\n.*\n.* {share:.0%}\n", done.out)
+    assert re.search(rf"measured peak, \S+ GFLOP/s: geometric mean {share:.0%}", done.out)
+
+    saved = json.loads((tmp_path / "dense.json").read_text())
+    del saved["peak"]
+    (tmp_path / "without.json").write_text(json.dumps(saved))
+    without = cli("report", tmp_path / "without.json")
+    assert without.status == 0
+    assert "peak" not in without.out
+
+
+def test_the_cpu_back_end_follows_pytorchs_thread_count():
+    before = torch.get_num_threads()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            assert _core.system_info().cpu_threads == threads
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_a_wrong_result_is_not_timed_and_fails_the_command(bench, cli, monkeypatch):
     right = ioattn.attention
     monkeypatch.setattr(ioattn, "attention", lambda *qkv, causal: right(*qkv, causal=not causal))

@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
             print()
         path = args.output / f"{name}.json"
         try:
-            _run_cells(suites[name], _passes(suites[name], args), device, results, path)
+            _run_cells(suites[name], args, device, results, path)
         except DeviceFaultError as fault:
             print(f"The {name} suite ends early: {fault}", file=sys.stderr, flush=True)
             if rest := list(plans)[index + 1 :]:  # Only a new process can use the GPU again.
@@ -141,7 +141,7 @@ def _command(suites: Sequence[str], args: argparse.Namespace) -> list[str]:
 
 
 def _run_cells(
-    suite: Suite, passes: Sequence[str], device: torch.device, results: Results, path: Path
+    suite: Suite, args: argparse.Namespace, device: torch.device, results: Results, path: Path
 ) -> None:
     """Saves after every cell, and presents those that ran, however the run ends."""
     try:
@@ -150,7 +150,9 @@ def _run_cells(
                 progress.set_description(describe(case))
                 build = cache(partial(suite.build, case))
                 names = ["ioattn", *(peer for peer in results.peers if suite.enters(peer, case))]
-                for name in passes:
+                if device.type == "cpu":  # Each time, so that a busy moment cannot lower it.
+                    results.peak = max(results.peak, machine.cpu_peak(DTYPES.get(args.dtype)))
+                for name in _passes(suite, args):
                     outcomes = contest(build, names, name, device, suite.memory)
                     results.cells.append(Cell(name, case, outcomes))
                     results.save(path)

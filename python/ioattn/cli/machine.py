@@ -70,6 +70,12 @@ def backend(device: torch.device, dtype: torch.dtype | None, dims: Sequence[int]
     return f"hopper, and mma above dim {WIDEST_HOPPER_DIM}" if any(narrow) else "mma"
 
 
+def cpu_peak(dtype: torch.dtype | None) -> float:
+    """Operations a second of the instruction behind ioattn's products, measured now. `None` stands
+    for float32."""
+    return _core.cpu_peak_flops(torch.empty(1, dtype=dtype or torch.float32))
+
+
 def cpu_name() -> str:
     with suppress(OSError):
         if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):

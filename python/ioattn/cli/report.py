@@ -73,6 +73,9 @@ def _row(results: Results, cell: Cell) -> dict[str, str]:
     for rival in [name for name in results.versus if name in results.rivals] or results.peers[:1]:
         ratio = results.speedup(cell, rival)
         row[f"vs {rival}"] = f"{ratio:.2f}x" if ratio else "-"
+    if results.peak:
+        share = results.share_of_peak(cell)
+        row["of peak"] = f"{share:.0%}" if share else "-"
     if any(outcome.peak_bytes for each in results.cells for outcome in each.outcomes.values()):
         for name in results.contenders:
             peak = cell.outcomes.get(name, Outcome()).peak_bytes
@@ -90,6 +93,11 @@ def _summaries(results: Results, cells: Sequence[Cell]) -> Iterator[str]:
                 f"- vs {rival}: geometric mean {statistics.geometric_mean(ratios.values()):.3f}x "
                 f"over {len(ratios)} of {len(shared)} cells; worst {ratios[worst]:.3f}x ({worst})"
             )
+    if of_peak := [share for cell in cells if (share := results.share_of_peak(cell))]:
+        yield (
+            f"- share of the measured peak, {format_figure(results.peak / 1e9)} GFLOP/s: "
+            f"geometric mean {statistics.geometric_mean(of_peak):.0%}"
+        )
     for peer in results.peers:
         shared = [cell for cell in cells if cell.entered(peer)]
         peaks = [(c.outcomes["ioattn"].peak_bytes, c.outcomes[peer].peak_bytes) for c in shared]

@@ -65,6 +65,7 @@ class Results:
     versus: list[str] = field(default_factory=list)  #: See Suite.versus.
     notes: list[str] = field(default_factory=list)  #: See Suite.notes.
     backend: str = ""  #: ioattn's.
+    peak: float = 0.0  #: On the CPU, the highest operations a second that machine.cpu_peak found.
 
     @property
     def contenders(self) -> list[str]:
@@ -91,6 +92,11 @@ class Results:
         if self.unit == MS or not outcome.ms:
             return outcome.ms
         return outcome.work / self.work_per_unit / (outcome.ms / 1e3)
+
+    def share_of_peak(self, cell: Cell) -> float | None:
+        """ioattn's, if it was timed and the peak was measured."""
+        ours = cell.outcomes["ioattn"]
+        return ours.work / (ours.ms / 1e3) / self.peak if ours.ms and self.peak else None
 
     def speedup(self, cell: Cell, rival: str) -> float | None:
         """ioattn's speed over a rival's, by their figures, if both were timed."""
