@@ -5,6 +5,7 @@ file(STRINGS pyproject.toml ioattn_version REGEX "^version = " LIMIT_COUNT 1)
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" ioattn_version "${ioattn_version}")
 project(ioattn VERSION ${ioattn_version} DESCRIPTION "Exact, IO-aware attention" LANGUAGES CXX)
 
+option(IOATTN_BUILD_CUDA "Build the CUDA back end, on Linux" ON)
 option(IOATTN_BUILD_PYTHON "Build the Python extension" OFF)
 option(IOATTN_BUILD_TESTS "Build the C++ tests" OFF)
 
@@ -39,7 +40,7 @@ target_link_libraries(ioattn PRIVATE OpenMP::OpenMP_CXX Threads::Threads ${CMAKE
 
 add_subdirectory(src/cpu)
 
-if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+if(IOATTN_BUILD_CUDA AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   include(cmake/cuda_backend.cmake)
 endif()
 

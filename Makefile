@@ -2,6 +2,7 @@
 #
 #   make demo      attention beside the standard implementation, on the GPU if there is one
 #   make test      the C++ tests, the C++ example and the Python tests
+#   make test-neon a sample of the CPU tests for AArch64, under emulation
 #   make lint      formatters in check mode, clang-tidy, ruff and mypy
 #   make format    rewrites the sources
 #   make sanitize  the C++ GPU tests under compute-sanitizer
@@ -23,7 +24,7 @@ WITH_NVRTC = LD_LIBRARY_PATH=$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(NVIDIA)/li
 sources = $(shell find include src python tests examples -name '*.$(1)' | sort)
 CXX_FILES = $(call sources,h) $(call sources,cpp) $(call sources,cuh) .ci/nvrtc_prelude.h
 
-.PHONY: demo test test-cpp test-example test-python package cpp lint format sanitize clean
+.PHONY: demo test test-cpp test-example test-python test-neon package cpp lint format sanitize clean
 .NOTPARALLEL:
 
 $(BIN)/pip:
@@ -58,6 +59,11 @@ test-example: cpp
 
 test-python: $(VENV)/test.group package
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+# Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
+test-neon: $(VENV)/build.group
+	$(CONFIGURE) -S cmake/neon -B $(BUILD)/neon --toolchain aarch64.cmake
+	$(BIN)/cmake --build $(BUILD)/neon -j $(JOBS) --target check
 
 TIDY := xargs -P $(JOBS) -I {} $(BIN)/clang-tidy --quiet {}
 # clang-tidy's wheel has no omp.h; the C++ compiler's serves.
