@@ -1,11 +1,13 @@
 # Each target installs what it needs into .venv. The machine supplies Python and a C++20 compiler.
 #
-#   make demo      attention beside the standard implementation, on the GPU if there is one
-#   make test      the C++ tests, the C++ example and the Python tests
-#   make test-neon a sample of the CPU tests for AArch64, under emulation
-#   make lint      formatters in check mode, clang-tidy, ruff and mypy
-#   make format    rewrites the sources
-#   make sanitize  the C++ GPU tests under compute-sanitizer
+#   make demo       attention beside the standard implementation, on the GPU if there is one
+#   make test       the C++ tests, the C++ example and the Python tests
+#   make test-all   the same, compiling GPU kernels for every architecture and not just a sample
+#   make test-asan  the C++ CPU tests under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make test-neon  a sample of them for AArch64, under emulation
+#   make lint       formatters in check mode, clang-tidy, ruff and mypy
+#   make format     rewrites the sources
+#   make sanitize   the C++ GPU tests under compute-sanitizer
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -24,7 +26,8 @@ WITH_NVRTC = LD_LIBRARY_PATH=$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(NVIDIA)/li
 sources = $(shell find include src python tests examples -name '*.$(1)' | sort)
 CXX_FILES = $(call sources,h) $(call sources,cpp) $(call sources,cuh) .ci/nvrtc_prelude.h
 
-.PHONY: demo test test-cpp test-example test-python test-neon package cpp lint format sanitize clean
+.PHONY: demo test test-cpp test-example test-python test-all test-asan test-neon package cpp
+.PHONY: lint format sanitize clean
 .NOTPARALLEL:
 
 $(BIN)/pip:
@@ -48,6 +51,9 @@ demo: package
 
 test: test-cpp test-example test-python
 
+test-all: export IOATTN_TEST_ALL = 1
+test-all: test
+
 test-cpp: cpp
 	$(WITH_NVRTC) $(BUILD)/cpp/tests/cpp/ioattn_tests --gtest_brief=1
 
@@ -59,6 +65,12 @@ test-example: cpp
 
 test-python: $(VENV)/test.group package
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+test-asan: $(VENV)/build.group
+	$(CONFIGURE_TESTS) -B $(BUILD)/asan -DIOATTN_BUILD_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
+	  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+	$(BIN)/cmake --build $(BUILD)/asan -j $(JOBS)
+	$(BUILD)/asan/tests/cpp/ioattn_tests --gtest_brief=1
 
 # Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
 test-neon: $(VENV)/build.group
@@ -76,7 +88,7 @@ lint: $(VENV)/lint.group
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	$(CONFIGURE_TESTS) -B $(BUILD)/lint -DIOATTN_BUILD_PYTHON=ON
+	$(CONFIGURE_TESTS) -B $(BUILD)/lint -DIOATTN_BUILD_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 	@printf '%s\n' $(call sources,cuh) | $(TIDY) -- $(AS_NVRTC)
 	@printf '%s\n' $(call sources,cpp) | $(TIDY) -p $(BUILD)/lint $(WITH_OPENMP)
 

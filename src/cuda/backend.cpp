@@ -26,7 +26,8 @@ bool needs_kernels(const Problem& p) {
   return p.batch > 0 && p.heads > 0 && p.queries > 0 && (p.keys > 0 || p.sinks.on());
 }
 
-/// A tensor map cannot be empty, so a call without keys gets one that no query sees.
+/// Neither a tiling nor a tensor map can be empty, so a call without keys gets one that no query
+/// sees.
 template <class Call>
 Call with_a_key(Call call, Arena& arena) {
   Problem& p = call.problem;

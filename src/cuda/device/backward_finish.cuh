@@ -17,10 +17,10 @@ IOATTN_DEVICE void finish(const FinishParams& p) {
   // threads take adjacent units, so that they write adjacent bytes.
   constexpr int kBandUnits = kWidth / DqUnit::kColumns;
   constexpr int kQuads = 8 * kBandUnits * kQueries / kWarpRows;
-  static_assert(kQuads % kSideThreads == 0);
   constexpr int kBytes = bytes_of(kElement);
   IOATTN_UNROLL for (int first = 0; first < kQuads; first += kSideThreads) {
     const u32 i = first + threadIdx.x;
+    if (kQuads % kSideThreads != 0 && i >= kQuads) break;
     const u32 unit = i / 64 * 8 + i % 8;
     const int quad = static_cast<int>(i / 8 % 8);
     const int column = static_cast<int>(unit % kBandUnits) * DqUnit::kColumns;

@@ -11,7 +11,8 @@ IOATTN_DEVICE void copy(const CopyParams& p) {
     char bytes[kBytes];
   };
   for_each_element(p.to, [&](const Index& at) {
-    const void* from = at.column < p.from.size.column ? p.from.at(at) : static_cast<const void*>(&p.fill);
+    const void* from =
+        at.column < p.from.size.column ? p.from.at(at) : static_cast<const void*>(&p.fill);
     *static_cast<Bits*>(p.to.at(at)) = *static_cast<const Bits*>(from);
   });
 }

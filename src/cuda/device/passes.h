@@ -16,7 +16,7 @@ struct Operands {
 
 struct Schedule {
   rules::Tiling tiling;
-  int* counter;  ///< Starts at zero. If null, the blocks take tiles in rotation.
+  int* counter;  ///< Starts at zero. If null, a block's number tells its tiles.
 };
 
 /// What it takes to compute a weight.

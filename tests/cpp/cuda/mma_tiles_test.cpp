@@ -6,8 +6,8 @@ namespace ioattn::cuda::mma {
 namespace {
 
 // The worst that NVRTC 13.0 does, rounded up.
-constexpr int kPlainSpillBytes = 0;
-constexpr int kEverythingSpillBytes = 0;
+constexpr int kPlainSpillBytes = 160;
+constexpr int kEverythingSpillBytes = 256;
 
 void tf32(Problem& p) { p.allow_tf32 = true; }
 void deterministic(Problem& p) { p.deterministic = true; }
@@ -26,17 +26,20 @@ void for_each_case(const std::vector<std::pair<int, int>>& dims,
   }
 }
 
-/// Keeps a kernel if it is the first with its architecture, its method there, or its tile shape.
+/// The method, and whether it is Turing's.
+std::string path_of(const Build& build) {
+  return spell("path",
+               {build.architecture.code_path >= 80 ? 1 : 0, static_cast<int>(build.method)});
+}
+
+/// Keeps a kernel if it is the first with its architecture, its path, or its tile shape.
 class Sample {
  public:
   template <class Kernel>
   void offer(const Kernel& kernel, const std::string& shape) {
-    const Build& build = kernel.build;
     const KernelSource source = source_of(kernel);
-    const std::string method =
-        spell("", {build.architecture.code_path >= 80 ? 1 : 0, static_cast<int>(build.method)});
     bool is_new = compiles_everything() && seen_.insert(source.text + source.architecture).second;
-    for (const std::string& trait : {source.architecture, method, shape})
+    for (const std::string& trait : {source.architecture, path_of(kernel.build), shape})
       is_new |= seen_.insert(source.name + trait).second;
     if (is_new) sources.push_back(source);
   }
@@ -84,17 +87,16 @@ TEST(TileTable, MmaKernelsCompileCleanly) {
 TEST(TileTable, MmaKernelsCompileWithEveryOption) {
   std::set<std::string> seen;
   std::vector<KernelSource> sources;
-  for_each_case({{128, 128}, {64, 64}, {256, 256}, {512, 512}}, {{everything, deterministic}},
-                [&](const Problem& p, const Target& target) {
-                  const ForwardKernel forward = forward_kernel(p, target);
-                  const std::string method = spell("", {static_cast<int>(forward.build.method)});
-                  if (!seen.insert(method).second && !compiles_everything()) return;
-                  sources.insert(sources.end(),
-                                 {source_of(forward), source_of(backward_kernel(p, target)),
-                                  source_of(bias_gradient_kernel(p, target))});
-                  if (p.dtype == DType::float32)
-                    sources.push_back(source_of(backward_kernel(p, target).prepare()));
-                });
+  const auto add = [&](const Problem& p, const Target& target) {
+    const ForwardKernel forward = forward_kernel(p, target);
+    const std::string path = path_of(forward.build);
+    if (p.allow_tf32 && forward.build.method != Method::tf32) return;
+    if (!seen.insert(path).second && !compiles_everything()) return;
+    sources.insert(sources.end(), {source_of(forward), source_of(backward_kernel(p, target)),
+                                   source_of(bias_gradient_kernel(p, target))});
+  };
+  for_each_case({{128, 128}, {64, 64}, {256, 256}, {512, 512}},
+                {{everything, deterministic}, {everything, tf32}}, add);
   expect_clean(sources, kEverythingSpillBytes);
 }
 

@@ -1,6 +1,7 @@
 // Compiles the kernels that the families share.
 #include "compile.h"
-#include "cuda/utility.h"
+#include "cuda/hopper/tiles.h"
+#include "cuda/mma/tiles.h"
 
 namespace ioattn::cuda {
 namespace {
@@ -15,20 +16,37 @@ std::vector<Architecture> architectures() {
   return all;
 }
 
+/// In each shape that either family's table asks for.
 TEST(TileTable, SideKernelsCompileCleanly) {
   using Side = SideKernel::Side;
+  std::set<std::pair<int, int>> shapes;
   std::set<SideKernel> kernels;
-  for (const Side side : {Side::prepare, Side::finish}) {
-    for (const auto& [queries, width] : {std::pair{128, 64}, {64, 128}, {64, 256}})
-      kernels.insert({side, Architecture::of(kHopper), Element::bf16, queries, width});
-    for (const Architecture architecture : architectures()) {
-      for (const Element element : kElements) {
-        if (side == Side::finish || element != Element::fp32)
-          kernels.insert({side, architecture, element, 32, 512});
+  std::set<mma::PrepareKernel> for_float32;
+  const auto add = [&](const Geometry& tile, Architecture architecture, Element element) {
+    if (!shapes.emplace(tile.queries, tile.dq_width).second && !compiles_everything()) return;
+    for (const Side side : {Side::prepare, Side::finish}) {
+      if (side == Side::finish || element != Element::fp32)
+        kernels.insert({side, architecture, element, tile.queries, tile.dq_width});
+    }
+  };
+  for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
+    if (dtype == DType::float32) shapes.clear();
+    for (const int dim : {64, 128, 256, 320, 512}) {
+      const Problem problem = problem_of(dtype, 4096, dim, dim, {});
+      const Element element = element_of(dtype);
+      if (element != Element::fp32 && dim <= 256)
+        add(hopper::backward_kernel(problem).geometry(), Architecture::of(kHopper), element);
+      for (const Target& target : known_targets()) {
+        const mma::BackwardKernel kernel = mma::backward_kernel(problem, target);
+        add(kernel.geometry(), target.architecture, element);
+        if (element == Element::fp32 &&
+            (compiles_everything() || (dim == 64 && target.architecture.number < 86)))
+          for_float32.insert(kernel.prepare());
       }
     }
   }
   expect_clean(sources_of(kernels));
+  expect_clean(sources_of(for_float32));
 }
 
 TEST(TileTable, UtilitiesCompileCleanly) {

@@ -52,10 +52,10 @@ IOATTN_DEVICE void start_copy(char* to, const char* from, bool exists) {
   }
 }
 
-/// Waits for the whole block, and all its copies. Warps may call it from different branches.
+/// Waits for the whole block, and all its copies.
 IOATTN_DEVICE void finish_copies() {
   if constexpr (ptx::kCodePath >= 80) ptx::finish_copies();
-  ptx::sync_at(1, static_cast<int>(blockDim.x));
+  ptx::sync_branches();
 }
 
 }  // namespace ioattn::cuda::mma

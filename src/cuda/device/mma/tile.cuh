@@ -86,7 +86,7 @@ class alignas(kPanelBytes) SharedTile {
     const u32 thread = ptx::fresh_thread();
     const int row = static_cast<int>(thread / kPanelPieces);
     const int byte = static_cast<int>(thread % kPanelPieces * Piece::kBytes);
-    if (kRows < kRowsAtOnce && row >= kRows) return;
+    static_assert(kRows % kRowsAtOnce == 0);
     char* far = region.data + (row * region.row_stride + byte);
     IOATTN_UNROLL for (int down = 0; down < kRows; down += kRowsAtOnce) {
       IOATTN_UNROLL for (int first = 0; first < kUsed * kBytes; first += kPanelBytes) {

@@ -9,6 +9,9 @@ IOATTN_DEVICE void sync_warp() { asm volatile("bar.warp.sync -1;" ::: "memory");
 
 IOATTN_DEVICE void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
 
+/// The same where warps may come to it by different branches.
+IOATTN_DEVICE void sync_branches() { asm volatile("barrier.sync 1;" ::: "memory"); }
+
 /// Waits for the block, and tells whether any thread's condition holds.
 IOATTN_DEVICE bool any_in_block(bool condition) {
   u32 any = condition ? 1 : 0;
