@@ -3,6 +3,10 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #include <cstdlib>
 #include <span>
@@ -19,6 +23,21 @@ bool has_f16c() {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
 }
+
+/// Linux grants a process the matrix registers only on request, as they enlarge its signal frames.
+bool obtain_amx() {
+  constexpr unsigned kBf16AndTiles = 1U << 22 | 1U << 24;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  if (__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) == 0 || (~edx & kBf16AndTiles) != 0)
+    return false;
+#ifdef __linux__
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 #endif
 
 /// Best first.
@@ -30,12 +49,16 @@ std::span<const Isa> all_isas() {
   static const bool has_avx512 =
       has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  static const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
   static const Isa isas[] = {
-      // The dot product gains only if it issues about as often as a multiply-add. Intel's is said
-      // not to, so there it waits to be asked for.
+      {.name = "amx",
+       .kernels = &avx512::kKernels,
+       .supported = has_bf16 && obtain_amx(),
+       .bf16_kernels = &amx::kKernels},
+      // The peak of Intel's dot product is half that of its multiply-add.
       {.name = "avx512bf16",
        .kernels = &avx512::kKernels,
-       .supported = has_avx512 && __builtin_cpu_supports("avx512bf16"),
+       .supported = has_bf16,
        .by_default = __builtin_cpu_is("amd") != 0,
        .bf16_kernels = &avx512bf16::kKernels},
       {.name = "avx512", .kernels = &avx512::kKernels, .supported = has_avx512},

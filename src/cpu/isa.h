@@ -16,8 +16,12 @@ struct Kernels {
   double (*spin)(DType dtype, int rounds);
 };
 
+// The first two serve only bfloat16 passes.
+namespace amx {
+extern const Kernels kKernels;
+}
 namespace avx512bf16 {
-extern const Kernels kKernels;  ///< Only for bfloat16 passes.
+extern const Kernels kKernels;
 }
 namespace avx512 {
 extern const Kernels kKernels;

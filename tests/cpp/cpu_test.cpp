@@ -88,7 +88,7 @@ TEST_P(Cpu, PeakIsMeasuredNotOptimisedAway) {
   omp_set_num_threads(1);
   const double flops = cpu_peak_flops(dtype());
   EXPECT_GT(flops, 1e6);
-  EXPECT_LT(flops, 2e12);
+  EXPECT_LT(flops, GetParam().name == "amx" ? 1e13 : 2e12);  // AMX does 1024 a cycle.
 }
 
 TEST_P(Cpu, ThreadCountChangesNoBitOfDbiasOrDsinks) {

@@ -15,6 +15,7 @@ namespace ioattn::cpu::IOATTN_ISA {
 using Wide = std::conditional_t<kTerms == 1, double, float>;
 
 inline void forward(const ForwardCall& call, const ForwardTask& task, void* scratch) {
+  [[maybe_unused]] const MatrixUnit unit;
   Arena arena(scratch);
   if (in_double(call.problem)) return Forward<Wide>(call, task, arena).run();
   Forward<float>(call, task, arena).run();
@@ -22,12 +23,14 @@ inline void forward(const ForwardCall& call, const ForwardTask& task, void* scra
 
 inline void backward(const BackwardCall& call, const BackwardTask& task, void* scratch,
                      void* sums) {
+  [[maybe_unused]] const MatrixUnit unit;
   Arena arena(scratch);
   if (in_double(call.problem)) return Backward<Wide>(call, task, arena, sums).run();
   Backward<float>(call, task, arena, sums).run();
 }
 
 inline void dbias(const BackwardCall& call, const BiasTask& task, void* scratch, void* sums) {
+  [[maybe_unused]] const MatrixUnit unit;
   Arena arena(scratch);
   if (in_double(call.problem)) return BiasGradient<Wide>(call, task, arena, sums).run();
   BiasGradient<float>(call, task, arena, sums).run();
@@ -45,6 +48,9 @@ inline void merge(const MergeCall& call, int batch, Span rows) {
 }
 
 inline double spin(DType dtype, int rounds) {
+#ifdef IOATTN_AMX
+  if (dtype == DType::bfloat16) return spin_squares(rounds);
+#endif
   if (dtype == DType::float64) return spin_registers<Wide>(rounds);
   return spin_registers<float>(rounds);
 }

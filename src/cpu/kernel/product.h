@@ -1,52 +1,10 @@
 // The one matrix product that both passes are made of. Elements of the left operand are broadcast,
 // so it may be read transposed for free; rows of the right operand and the result are vectors.
-// Both operands are in the form that pairs.h gives them.
 #pragma once
 
-#include "cpu/kernel/pairs.h"
+#include "cpu/kernel/amx.h"
 
 namespace ioattn::cpu::IOATTN_ISA {
-
-template <class T>
-struct LeftOperand {
-  const T* data;
-  i64 row_stride;
-  i64 depth_stride;
-};
-
-template <class T>
-LeftOperand<T> as_is(Matrix<T> matrix) {
-  return {.data = matrix.data, .row_stride = matrix.stride, .depth_stride = 1};
-}
-
-template <class T>
-LeftOperand<T> transposed(Matrix<T> matrix) {
-  return {.data = matrix.data, .row_stride = 1, .depth_stride = matrix.stride};
-}
-
-enum class Update : std::uint8_t {
-  assign,           ///< result = scale * left right
-  add,              ///< result += scale * left right
-  rescale_and_add,  ///< result = column_scales * result + left right
-};
-
-/// Terms are summed from zero in runs of this many, and only then meet the result. A long sum thus
-/// has two levels and gathers less error, and a run of the right operand fits the first cache.
-inline constexpr int kRun = 64;
-
-template <class T>
-struct Product {
-  LeftOperand<T> left;  ///< rows x depth
-  Matrix<T> right;      ///< depth x columns
-  Matrix<T> result;     ///< rows x columns
-  int rows;
-  int columns;  ///< Rounded up to whole vectors.
-  int depth;    ///< At least 1.
-  Update update = Update::assign;
-  T scale = 1;
-  const T* column_scales = nullptr;
-  int run = kRun;
-};
 
 /// The sums of a patch, one row of the right operand and one broadcast fill the registers.
 inline constexpr int kPatchRows = 6;
@@ -75,24 +33,10 @@ inline void multiply_patch(const Product<T>& p, int row, int column) {
     }
   }
 
-  const Matrix<T> result = p.result.from(row, column);
-  const Update update = p.update;
-  const Vec<T> scale = splat(p.scale);
+  const Outlet<T> outlet(p);
   IOATTN_UNROLL for (int j = 0; j < kVectors; ++j) {
-    const Matrix<T> to = result.from(0, j * kLanes<T>);
-    if (update == Update::assign) {
-      IOATTN_UNROLL for (int i = 0; i < kRows; ++i)
-        store(to[i], sums[i][j] * scale);
-    } else if (update == Update::add) {
-      IOATTN_UNROLL for (int i = 0; i < kRows; ++i) {
-        store(to[i], mul_add(sums[i][j], scale, load(to[i])));
-      }
-    } else {
-      const Vec<T> kept = load(p.column_scales + column + j * kLanes<T>);
-      IOATTN_UNROLL for (int i = 0; i < kRows; ++i) {
-        store(to[i], mul_add(load(to[i]), kept, sums[i][j]));
-      }
-    }
+    outlet.take(row, column + j * kLanes<T>, kRows,
+                [&](int i) IOATTN_INLINE { return sums[i][j]; });
   }
 }
 
@@ -120,27 +64,32 @@ template <class T>
 void multiply(Product<T> p) {
   for (int remaining = ceil_div(p.depth, kTerms); remaining > 0; remaining -= p.run) {
     p.depth = lesser(remaining, p.run);
-    multiply_panels<kPatchVectors>(p, 0);
+    if constexpr (MatrixUnit::kPresent) {
+      multiply_squares(p);
+    } else {
+      multiply_panels<kPatchVectors>(p, 0);
+    }
     p.left.data += p.depth * p.left.depth_stride;
     p.right = p.right.from(p.depth);
     p.update = Update::add;
   }
 }
 
-/// The dot products of one vector of columns of `a` with the same of `b`, rounded just as
-/// `multiply` would round them.
+/// The dot products of one vector of columns of `a` with the same of `b`. They are a product's
+/// diagonal, and so rounded as any product is.
 template <class T>
 Vec<T> column_dots(Matrix<T> a, Matrix<T> b, int terms, int run) {
-  const int depth = ceil_div(terms, kTerms);
-  Vec<T> total{};
-  for (int first = 0; first < depth; first += run) {
-    Vec<T> sum{};
-    for (int i = first; i < lesser(first + run, depth); ++i) {
-      sum = add_products(load(a[i]), load(b[i]), sum);
-    }
-    total += sum;
-  }
-  return total;
+  alignas(Vec<T>) T square[kLanes<T> * kLanes<T>];
+  multiply<T>({.left = transposed(a),
+               .right = b,
+               .result = {.data = square, .stride = kLanes<T>},
+               .rows = kLanes<T>,
+               .columns = kLanes<T>,
+               .depth = terms,
+               .run = run});
+  Vec<T> dots{};
+  for (int i = 0; i < kLanes<T>; ++i) dots[i] = square[i * (kLanes<T> + 1)];
+  return dots;
 }
 
 }  // namespace ioattn::cpu::IOATTN_ISA

@@ -5,9 +5,10 @@
 namespace ioattn::cuda::mma {
 namespace {
 
-// The worst that NVRTC 13.0 does, rounded up.
-constexpr int kPlainSpillBytes = 160;
-constexpr int kEverythingSpillBytes = 256;
+// The worst that NVRTC 13.0 does, rounded up: in CI's sample, and among all. Nearly all that is
+// over 32 bytes is in fp32, or in bf16 on Turing.
+const int kPlainSpillBytes = compiles_everything() ? 320 : 160;
+const int kEverythingSpillBytes = compiles_everything() ? 416 : 256;
 
 void tf32(Problem& p) { p.allow_tf32 = true; }
 void deterministic(Problem& p) { p.deterministic = true; }

@@ -215,7 +215,8 @@ std::vector<Backend> cpu_backends() {
   std::vector<Backend> backends;
 #else
   const auto isas = {"avx512", "avx2", "baseline"};
-  std::vector<Backend> backends = {{"avx512bf16", DType::bfloat16}};  // Its only own dtype.
+  // These two have no other dtype of their own.
+  std::vector<Backend> backends = {{"amx", DType::bfloat16}, {"avx512bf16", DType::bfloat16}};
 #endif
   for (const char* isa : isas) {
     for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {

@@ -41,10 +41,11 @@ void OptionTest::check_repeats(const Inputs& inputs) {
 }
 
 std::vector<Backend> option_backends() {
-  return {
-      {"avx512bf16", DType::bfloat16}, {"avx512", DType::float32},   {"avx2", DType::bfloat16},
-      {"avx2", DType::float64},        {"baseline", DType::float16}, {"baseline", DType::float32},
-      {"gpu", DType::float16},         {"gpu", DType::bfloat16},     {"gpu", DType::float32}};
+  return {{"amx", DType::bfloat16},     {"avx512bf16", DType::bfloat16},
+          {"avx512", DType::float32},   {"avx2", DType::bfloat16},
+          {"avx2", DType::float64},     {"baseline", DType::float16},
+          {"baseline", DType::float32}, {"gpu", DType::float16},
+          {"gpu", DType::bfloat16},     {"gpu", DType::float32}};
 }
 
 std::vector<NamedLayout> awkward_layouts() {
