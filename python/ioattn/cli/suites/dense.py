@@ -25,7 +25,7 @@ FLOAT32_GRIDS = GRIDS | {
     "cuda": replace(GRIDS["cuda"], lengths=(512, 1024, 4096), peers=("efficient",))
 }
 LENIENCE = (
-    "In float32 the efficient back end can break the accuracy rule, so it is held only to "
+    "In float32 the efficient back end has larger errors, so it is held only to "
     "float16's floor. The JSON file has each contender's errors."
 )
 
