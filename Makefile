@@ -67,7 +67,8 @@ test-python: $(VENV)/test.group package
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
 test-asan: $(VENV)/build.group
-	$(CONFIGURE_TESTS) -B $(BUILD)/asan -DIOATTN_BUILD_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
+	$(CONFIGURE) -S . -B $(BUILD)/asan -DIOATTN_BUILD_TESTS=ON -DIOATTN_BUILD_CUDA=OFF \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=ON \
 	  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 	$(BIN)/cmake --build $(BUILD)/asan -j $(JOBS)
 	$(BUILD)/asan/tests/cpp/ioattn_tests --gtest_brief=1
@@ -82,15 +83,19 @@ TIDY := xargs -P $(JOBS) -I {} $(BIN)/clang-tidy --quiet {}
 WITH_OPENMP = --extra-arg=-idirafter$(shell $(CXX) -print-file-name=include)
 AS_NVRTC := -x cuda --cuda-device-only --cuda-gpu-arch=sm_90a -nocudainc -nocudalib -std=c++20 \
             -Isrc -include .ci/nvrtc_prelude.h -Wno-pragma-once-outside-header
+# Sources are checked several to a unit, as most of the time goes into the system's headers.
+UNITS := sed -n 's/.*"file": "\(.*\)".*/\1/p' $(BUILD)/lint/compile_commands.json | sort -u | \
+         grep -v -e /nanobind -e googletest -e embedded_headers
 
 lint: $(VENV)/lint.group
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	$(CONFIGURE_TESTS) -B $(BUILD)/lint -DIOATTN_BUILD_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
+	$(CONFIGURE_TESTS) -B $(BUILD)/lint -DIOATTN_BUILD_PYTHON=ON -DCMAKE_UNITY_BUILD=ON \
+	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 	@printf '%s\n' $(call sources,cuh) | $(TIDY) -- $(AS_NVRTC)
-	@printf '%s\n' $(call sources,cpp) | $(TIDY) -p $(BUILD)/lint $(WITH_OPENMP)
+	@{ $(UNITS); ls examples/cpp/*.cpp; } | $(TIDY) --config-file=.clang-tidy -p $(BUILD)/lint $(WITH_OPENMP)
 
 format: $(VENV)/format.group
 	@$(BIN)/clang-format -i $(CXX_FILES)

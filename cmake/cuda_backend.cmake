@@ -15,6 +15,7 @@ add_custom_command(
   COMMENT "Embedding the device headers"
   VERBATIM)
 
+set_source_files_properties(${embedded_source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_sources(ioattn PRIVATE ${cuda_sources} ${embedded_source})
 target_compile_definitions(ioattn PRIVATE IOATTN_WITH_CUDA=1)
 target_link_libraries(ioattn PRIVATE $<BUILD_INTERFACE:ioattn_cuda_headers>)

@@ -9,11 +9,14 @@ target_include_directories(ioattn_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ioattn_tests PRIVATE ioattn GTest::gtest_main OpenMP::OpenMP_CXX
                       Threads::Threads ${CMAKE_DL_LIBS} $<TARGET_NAME_IF_EXISTS:ioattn_cuda_headers>)
 
-# Most of the time goes into compiling. Only the references in support/ need to run fast.
+# The time goes into compiling the tests, and into running the references. At -O1, GCC 12 sees
+# overruns in std::string where there are none.
+set(references support/reference.cpp support/array.cpp)
+target_compile_options(ioattn_tests PRIVATE -O1 -Wno-array-bounds)
 target_precompile_headers(ioattn_tests PRIVATE <gtest/gtest.h> <algorithm> <cmath> <functional>
                           <random>)
-# At this level GCC 12 sees overruns in std::string where there are none.
-set_source_files_properties(${test_sources} PROPERTIES COMPILE_OPTIONS "-O1;-Wno-array-bounds")
+set_source_files_properties(${references} PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all"
+                            SKIP_PRECOMPILE_HEADERS ON)
 
 include(GoogleTest)
 gtest_discover_tests(ioattn_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
