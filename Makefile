@@ -66,12 +66,16 @@ test-example: cpp
 test-python: $(VENV)/test.group package
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
+# Every test, and every dtype at the avx2 level. The other widths of vector run in float32.
+ASAN_FILTER ?= -*/baseline_*16:*/baseline_float64:*/avx512_*16:*/avx512_float64
+
 test-asan: $(VENV)/build.group
 	$(CONFIGURE) -S . -B $(BUILD)/asan -DIOATTN_BUILD_TESTS=ON -DIOATTN_BUILD_CUDA=OFF \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=ON \
 	  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 	$(BIN)/cmake --build $(BUILD)/asan -j $(JOBS)
-	$(BUILD)/asan/tests/cpp/ioattn_tests --gtest_brief=1
+	seq 0 1 | xargs -P 2 -I {} env GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX={} OMP_WAIT_POLICY=passive \
+	  $(BUILD)/asan/tests/cpp/ioattn_tests --gtest_brief=1 --gtest_filter='$(ASAN_FILTER)'
 
 # Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
 test-neon: $(VENV)/build.group
