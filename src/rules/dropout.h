@@ -59,23 +59,26 @@ struct DropoutKey {
 };
 
 /// The patch that holds the score of `query` and `key`, with a bit set for each weight kept.
-IOATTN_RULE u32 kept_in_patch(const Dropout& dropout, const DropoutKey& seed, int sequence,
-                              int head, u32 query, u32 key) {
-  const u32 row = query & ~u32{kPatchQueryBits};
-  const u32 column = key & ~u32{kPatchKeyBits};
+template <class Lanes = OneLane, class Word = typename Lanes::Word>
+IOATTN_VECTOR_RULE Word kept_in_patch(const Dropout& dropout, const DropoutKey& seed, int sequence,
+                                      int head, typename Lanes::Word query,
+                                      typename Lanes::Word key) {
+  const Word row = query & ~u32{kPatchQueryBits};
+  const Word column = key & ~u32{kPatchKeyBits};
   const u32 salted_head = head ^ seed.head_salt;
   const u32 salted_sequence = sequence ^ seed.sequence_salt;
 
   // One in 256 bytes ties, so a patch can share one cheap dither. It is uniform over the seeds.
-  u32 dither = row * 0x9e3779b1U + column * 0x85ebca6bU +
-               (salted_head * 0x27d4eb2fU + salted_sequence * 0x165667b1U);
+  Word dither = row * 0x9e3779b1U + column * 0x85ebca6bU +
+                (salted_head * 0x27d4eb2fU + salted_sequence * 0x165667b1U);
   dither = (dither ^ dither >> 16) * 0xc2b2ae35U;
-  u32 kept = dither < dropout.fraction ? ~0U : 0U;
+  Word kept = dither < dropout.fraction ? ~Word{} : Word{};
 
   // Word n holds bit n of all 32 bytes, inverted; the comparison runs from the lowest bit up.
   IOATTN_UNROLL for (u32 half = 0; half < 2; ++half) {
-    const Block128 counter = {{row, column | half, salted_head, salted_sequence}};
-    const Block128 random = philox(counter, seed.key);
+    const Block<Word> counter = {
+        {row, column | half, Word{} + salted_head, Word{} + salted_sequence}};
+    const Block<Word> random = philox<7, Lanes>(counter, seed.key);
     IOATTN_UNROLL for (int i = 0; i < 4; ++i) {
       kept = (kept & random.words[i]) | ((kept | random.words[i]) & dropout.level[4 * half + i]);
     }
@@ -83,8 +86,8 @@ IOATTN_RULE u32 kept_in_patch(const Dropout& dropout, const DropoutKey& seed, in
   return kept;
 }
 
-IOATTN_RULE bool keeps(const Dropout& dropout, const DropoutKey& seed, int sequence, int head,
-                       int query, int key) {
+IOATTN_VECTOR_RULE bool keeps(const Dropout& dropout, const DropoutKey& seed, int sequence,
+                              int head, int query, int key) {
   return (kept_in_patch(dropout, seed, sequence, head, query, key) >> patch_bit(query, key) & 1) !=
          0;
 }

@@ -19,6 +19,13 @@
 #define IOATTN_NO_UNROLL
 #endif
 
+// A function can take a wide vector only if it is compiled for an instruction set that has one.
+#ifdef IOATTN_ISA_FEATURES
+#define IOATTN_VECTOR_RULE __attribute__((target(IOATTN_ISA_FEATURES))) IOATTN_RULE
+#else
+#define IOATTN_VECTOR_RULE IOATTN_RULE
+#endif
+
 namespace ioattn {
 
 #ifdef __CUDACC_RTC__

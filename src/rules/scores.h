@@ -9,13 +9,6 @@
 #include "rules/broadcast.h"
 #include "rules/sequences.h"
 
-// A function can take a wide vector only if it is compiled for an instruction set that has one.
-#ifdef IOATTN_ISA_FEATURES
-#define IOATTN_VECTOR_RULE __attribute__((target(IOATTN_ISA_FEATURES))) IOATTN_RULE
-#else
-#define IOATTN_VECTOR_RULE IOATTN_RULE
-#endif
-
 namespace ioattn::rules {
 
 /// cap * tanh(scale * product / cap)

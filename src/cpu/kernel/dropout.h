@@ -5,6 +5,21 @@
 
 namespace ioattn::cpu::IOATTN_ISA {
 
+/// Philox with a generator in each lane. The compiler's own vectors for it take twice as long on
+/// x86, as it shuffles the products' halves across the vector.
+struct PhiloxLanes {
+  using Word = Vec<u32>;
+
+  static rules::WideProduct<Word> times(const Word& x, u32 factor) {
+    constexpr u64 kLow = ~u32{};
+    const auto pairs = bits_as<Vec<u64>>(x);
+    const Vec<u64> even = times_low_half(pairs, factor);
+    const Vec<u64> odd = times_low_half(pairs >> 32, factor);
+    return {.high = bits_as<Word>(even >> 32 | (odd & ~kLow)),
+            .low = bits_as<Word>((even & kLow) | odd << 32)};
+  }
+};
+
 template <class T>
 class TileDropout {
  public:
@@ -47,20 +62,18 @@ class TileDropout {
   static constexpr int kRows = kKeyTile / 8;
   static constexpr int kColumns = kQueryTile / 4;
   static constexpr u32 row_of(u32 key) { return key / 16 * 2 + key / 2 % 2; }
-  static constexpr u32 key_of(u32 row) { return row / 2 * 16 + row % 2 * 2; }
   static constexpr u32 column_of(u32 query) { return query / 16 * 4 + query / 2 % 4; }
-  static constexpr u32 query_of(u32 column) { return column / 4 * 16 + column % 4 * 2; }
+  static Vec<u32> key_of(Vec<u32> row) { return row / 2 * 16 + row % 2 * 2; }
+  static Vec<u32> query_of(Vec<u32> column) { return column / 4 * 16 + column % 4 * 2; }
 
-  /// The compiler gives each patch a lane.
   void draw_patches(const Tile& tile, u32 first_key, u32 count, u32* to) const {
     const u32 first_query = tile.queries.begin;
-    const int sequence = tile.sequence.number;
-    const int head = tile.head;
-#pragma omp simd
-    for (u32 n = 0; n < count; ++n) {
-      const u32 query = first_query + query_of(n % kColumns);
-      const u32 key = first_key + key_of(n / kColumns);
-      to[n] = rules::kept_in_patch(dropout_, seed_, sequence, head, query, key);
+    for (u32 first = 0; first < count; first += kLanes<u32>) {
+      const Vec<u32> n = lane_numbers<u32>() + first;
+      store(to + first,
+            rules::kept_in_patch<PhiloxLanes>(dropout_, seed_, tile.sequence.number, tile.head,
+                                              first_query + query_of(n % kColumns),
+                                              first_key + key_of(n / kColumns)));
     }
   }
 

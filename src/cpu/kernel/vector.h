@@ -71,6 +71,21 @@ inline V mul_add(V a, V b, V c) {
   // clang-format on
 }
 
+/// The whole product of each lane's low 32 bits and `factor`.
+inline Vec<u64> times_low_half(Vec<u64> x, u32 factor) {
+  // clang-format off
+#if IOATTN_VECTOR_BYTES == 64
+  return bits_as<Vec<u64>>(_mm512_maskz_mul_epu32(0xff, bits_as<__m512i>(x), _mm512_set1_epi64(factor)));
+#elif IOATTN_VECTOR_BYTES == 32
+  return bits_as<Vec<u64>>(_mm256_mul_epu32(bits_as<__m256i>(x), _mm256_set1_epi64x(factor)));
+#elif defined(__aarch64__)
+  return vmull_n_u32(vmovn_u64(x), factor);
+#else
+  return Vec<u64>{(x[0] & ~u32{}) * factor, (x[1] & ~u32{}) * factor};
+#endif
+  // clang-format on
+}
+
 /// Passes over a NaN in `b`.
 template <class V>
 inline V larger(V a, V b) {
