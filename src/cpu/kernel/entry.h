@@ -14,32 +14,34 @@ namespace ioattn::cpu::IOATTN_ISA {
 /// not compile everything twice.
 using Wide = std::conditional_t<kTerms == 1, double, float>;
 
-inline void forward(const ForwardCall& call, const ForwardTask& task, void* scratch) {
+/// Calls task(zero, arena), with a zero of the call's type, on a thread that is ready to multiply.
+template <class Task>
+void run_task(const Problem& problem, void* scratch, Task task) {
   [[maybe_unused]] const MatrixUnit unit;
   Arena arena(scratch);
-  if (in_double(call.problem)) return Forward<Wide>(call, task, arena).run();
-  Forward<float>(call, task, arena).run();
+  if (in_double(problem)) return task(Wide{}, arena);
+  task(float{}, arena);
+}
+
+inline void forward(const ForwardCall& call, const ForwardTask& task, void* scratch) {
+  run_task(call.problem, scratch,
+           [&]<class T>(T, Arena& arena) { Forward<T>(call, task, arena).run(); });
 }
 
 inline void backward(const BackwardCall& call, const BackwardTask& task, void* scratch,
                      void* sums) {
-  [[maybe_unused]] const MatrixUnit unit;
-  Arena arena(scratch);
-  if (in_double(call.problem)) return Backward<Wide>(call, task, arena, sums).run();
-  Backward<float>(call, task, arena, sums).run();
+  run_task(call.problem, scratch,
+           [&]<class T>(T, Arena& arena) { Backward<T>(call, task, arena, sums).run(); });
 }
 
 inline void dbias(const BackwardCall& call, const BiasTask& task, void* scratch, void* sums) {
-  [[maybe_unused]] const MatrixUnit unit;
-  Arena arena(scratch);
-  if (in_double(call.problem)) return BiasGradient<Wide>(call, task, arena, sums).run();
-  BiasGradient<float>(call, task, arena, sums).run();
+  run_task(call.problem, scratch,
+           [&]<class T>(T, Arena& arena) { BiasGradient<T>(call, task, arena, sums).run(); });
 }
 
 inline void dsink(const BackwardCall& call, int head, void* scratch) {
-  Arena arena(scratch);
-  if (in_double(call.problem)) return differentiate_sink<Wide>(call, head, arena);
-  differentiate_sink<float>(call, head, arena);
+  run_task(call.problem, scratch,
+           [&]<class T>(T, Arena& arena) { differentiate_sink<T>(call, head, arena); });
 }
 
 inline void merge(const MergeCall& call, int batch, Span rows) {
