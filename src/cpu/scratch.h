@@ -95,9 +95,13 @@ struct ForwardScratch : StepScratch<T> {
   };
   Queries tiles[kMaxBlockTiles];
   T* rescale;
+  Matrix<T> v_pairs_t;  ///< A row for each channel, for the matrix unit.
 
   ForwardScratch(Arena& arena, const Problem& problem)
       : StepScratch<T>(arena, problem), rescale(arena.take<T>(kQueryTile)) {
+    if (problem.dtype == DType::bfloat16) {
+      v_pairs_t = take_rows<T>(arena, round_up(problem.v_dim, kPadding), kKeyTile / 2);
+    }
     for (int i = 0; i < forward_block_tiles(problem); ++i) {
       tiles[i] = {.q_t = take_transposed<T>(arena, problem.dim),
                   .out_t = take_transposed<T>(arena, problem.v_dim),

@@ -52,6 +52,27 @@ struct Reduced {
   }
 };
 
+#ifdef IOATTN_BF16_DOT
+
+/// As below, in half the instructions. Rounding the exponent costs up to |x| units in the last
+/// place, which a weight that becomes bf16 can spare.
+template <class T, int kCount>
+IOATTN_INLINE inline void exponentiate(Vec<T> (&x)[kCount]) {
+  // 2^f for f from 0 to 1, within 1e-7: a minimax fit, highest power first.
+  constexpr T kPowers[] = {0.0018671396F, 0.0090170102F, 0.055799928F, 0.24016444F, 0.69315130F, 1};
+  IOATTN_UNROLL for (Vec<T>& one : x) {
+    const Vec<T> exponent = one * static_cast<T>(kLog2E);
+    const Vec<T> fraction = _mm512_reduce_ps(exponent, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    Vec<T> power = splat(kPowers[0]);
+    IOATTN_UNROLL for (int i = 1; i < 6; ++i)
+      power = mul_add(power, fraction, splat(kPowers[i]));
+    const __mmask16 kept = _mm512_cmp_ps_mask(one, splat(kExpCutoff<T>), _CMP_NLT_UQ);
+    one = _mm512_maskz_scalef_ps(kept, power, exponent);
+  }
+}
+
+#else
+
 /// Replaces each x <= 0 by e^x, to about one unit in the last place. That is exactly 1 at 0, and
 /// keeps a NaN. The vectors take turns, since each one's operations must wait for one another.
 template <class T, int kCount>
@@ -72,6 +93,8 @@ IOATTN_INLINE inline void exponentiate(Vec<T> (&x)[kCount]) {
     x[i] = x[i] < kExpCutoff<T> ? Vec<T>{} : series[i] * two_to_n[i];
   }
 }
+
+#endif
 
 template <class T>
 inline Vec<T> exp_nonpositive(Vec<T> x) {

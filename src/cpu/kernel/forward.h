@@ -34,6 +34,9 @@ class Forward {
   void prepare_keys(const Tile& tile) {
     pair_columns(scratch_.k, tile.keys.size(), problem_.dim);
     pair_rows(scratch_.v, tile.keys.size(), problem_.v_dim);
+    if constexpr (MatrixUnit::kPresent) {
+      transpose(scratch_.v, ceil_div(tile.keys.size(), kTerms), problem_.v_dim, scratch_.v_pairs_t);
+    }
   }
 
   /// On a causal diagonal, each strip of queries stops at the last key that it sees.
@@ -63,7 +66,7 @@ class Forward {
     dropout_.draw(tile);
     dropout_.apply(tile, scratch_.scores_t);
     pair_rows(scratch_.scores_t, tile.keys.size(), tile.queries.size());
-    multiply<T>({.left = transposed(scratch_.v.from(first_key / kTerms)),
+    multiply<T>({.left = values_t(first_key / kTerms),
                  .right = scratch_.scores_t,
                  .result = queries.out_t,
                  .rows = problem_.v_dim,
@@ -71,6 +74,12 @@ class Forward {
                  .depth = tile.keys.size(),
                  .update = Update::rescale_and_add,
                  .column_scales = scratch_.rescale});
+  }
+
+  /// The matrix unit cannot read an operand transposed, so that is done once for a block.
+  [[nodiscard]] LeftOperand<T> values_t(int first) const {
+    if constexpr (MatrixUnit::kPresent) return as_is(scratch_.v_pairs_t.from(0, first));
+    return transposed(scratch_.v.from(first));
   }
 
   void start(const Tile& tile, const Queries& queries) {
