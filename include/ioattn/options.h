@@ -80,6 +80,9 @@ struct Options {
   /// Lets products of float32 inputs round their operands to TF32, on GPUs from sm_80 on. It
   /// changes nothing on other devices, or for other dtypes.
   bool allow_tf32 = false;
+  /// For forward_with_cache alone: a sequence's results are bitwise the same whatever else is in
+  /// the batch, wherever its keys lie, and whether or not the queries are packed.
+  bool batch_invariant = false;
 };
 
 }  // namespace ioattn

@@ -11,12 +11,22 @@
 
 namespace ioattn {
 
-enum class DType : std::uint8_t { float16, bfloat16, float32, float64, boolean, int32, int64 };
+/// float8_e4m3 is for caches alone. It is the format without infinities, PyTorch's float8_e4m3fn.
+enum class DType : std::uint8_t {
+  float16,
+  bfloat16,
+  float32,
+  float64,
+  boolean,
+  int32,
+  int64,
+  float8_e4m3
+};
 
 constexpr std::size_t size_of(DType dtype) {
   if (dtype == DType::float64 || dtype == DType::int64) return 8;
   if (dtype == DType::float32 || dtype == DType::int32) return 4;
-  return dtype == DType::boolean ? 1 : 2;
+  return dtype == DType::boolean || dtype == DType::float8_e4m3 ? 1 : 2;
 }
 
 /// The type of the log-sum-exp, and of all sums, for inputs of type `dtype`.

@@ -38,6 +38,15 @@ void backward(const BackwardTensors& tensors, const Options& options, Workspace 
   run(validate(tensors, options), workspace, stream);
 }
 
+std::size_t workspace_size(const CacheTensors& tensors, const Options& options) {
+  return workspace_of(validate(tensors, options));
+}
+
+void forward_with_cache(const CacheTensors& tensors, const Options& options, Workspace workspace,
+                        Stream stream) {
+  run(validate(tensors, options), workspace, stream);
+}
+
 SystemInfo system_info() {
   SystemInfo info;
   info.version = IOATTN_VERSION;

@@ -81,7 +81,7 @@ rules::BlockMask block_mask_of(const BlockMask& mask, const Problem& problem) {
 
   const i64 rows = ceil_div<i64>(sequences.queries, mask.layout.query_block);
   const i64 columns = ceil_div<i64>(sequences.keys, mask.layout.key_block);
-  if (!sequences.packed() &&
+  if (!problem.has_own_lengths() &&
       (blocks.size(Axis::row) != rows || blocks.size(Axis::column) != columns)) {
     blocks.reject_shape("for " + std::to_string(sequences.queries) + " queries and " +
                         std::to_string(sequences.keys) + " keys in blocks of " +

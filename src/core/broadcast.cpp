@@ -5,6 +5,34 @@
 namespace ioattn {
 namespace {
 
+Argument checked(const char* name, const ConstTensor& tensor, const Axes& axes,
+                 const Problem& problem) {
+  const Argument argument(name, tensor, axes);
+  const rules::Sequences& sequences = problem.sequences;
+  argument.expect_device(problem.device);
+  expect_broadcast(argument, Axis::batch, "batch size", sequences.count);
+  expect_broadcast(argument, Axis::head, "head count", problem.heads);
+  if (!sequences.packed()) expect_broadcast(argument, Axis::row, "query count", sequences.queries);
+  if (!problem.has_own_lengths()) {
+    expect_broadcast(argument, Axis::column, "key count", sequences.keys);
+  } else if (argument.empty() && sequences.count > 0 && problem.heads > 0 &&
+             sequences.queries > 0 && sequences.keys > 0) {
+    argument.reject_shape(
+        "its last two axes must each be 1 or more, and if more, cover the longest sequence");
+  }
+  return argument;
+}
+
+rules::Broadcast numbers(const char* name, const ConstTensor& tensor, const Axes& axes,
+                         const Problem& problem) {
+  if (!tensor.given()) return {};
+  const Argument argument = checked(name, tensor, axes, problem);
+  expect_numbers(argument, problem);
+  return broadcast_of(argument);
+}
+
+}  // namespace
+
 rules::Broadcast broadcast_of(const Argument& argument) {
   const View view = argument.view();
   const auto extent = [&](Axis axis) { return argument.extent(axis, "extents"); };
@@ -21,36 +49,13 @@ rules::Broadcast broadcast_of(const Argument& argument) {
           .is_float32 = argument.tensor().dtype == DType::float32};
 }
 
-Argument checked(const char* name, const ConstTensor& tensor, const Axes& axes,
-                 const Problem& problem) {
-  const Argument argument(name, tensor, axes);
-  const rules::Sequences& sequences = problem.sequences;
-  argument.expect_device(problem.device);
-  expect_broadcast(argument, Axis::batch, "batch size", sequences.count);
-  expect_broadcast(argument, Axis::head, "head count", problem.heads);
-  if (!sequences.packed()) {
-    expect_broadcast(argument, Axis::row, "query count", sequences.queries);
-    expect_broadcast(argument, Axis::column, "key count", sequences.keys);
-  } else if (argument.empty() && sequences.count > 0 && problem.heads > 0 &&
-             sequences.queries > 0 && sequences.keys > 0) {
-    argument.reject_shape(
-        "its last two axes must each be 1 or more, and if more, cover the longest sequence");
-  }
-  return argument;
-}
-
-rules::Broadcast numbers(const char* name, const ConstTensor& tensor, const Axes& axes,
-                         const Problem& problem) {
-  if (!tensor.given()) return {};
-  const Argument argument = checked(name, tensor, axes, problem);
-  if (tensor.dtype != DType::float32 && tensor.dtype != problem.dtype) {
-    argument.reject("has dtype " + to_string(tensor.dtype) + "; it must be float32 or q's, " +
+void expect_numbers(const Argument& argument, const Problem& problem) {
+  const DType dtype = argument.tensor().dtype;
+  if (dtype != DType::float32 && dtype != problem.dtype) {
+    argument.reject("has dtype " + to_string(dtype) + "; it must be float32 or q's, " +
                     to_string(problem.dtype));
   }
-  return broadcast_of(argument);
 }
-
-}  // namespace
 
 void apply_broadcasts(const Options& options, Problem& problem) {
   if (options.mask.given()) {

@@ -1,10 +1,15 @@
 // Validates the values of lengths and offsets.
 #pragma once
 
+#include <string>
+
 #include "core/problem.h"
 #include "ioattn/resources.h"
 
 namespace ioattn {
+
+[[noreturn]] void reject_entry(const char* name, const rules::Integers& values, int i,
+                               const std::string& requirement);
 
 /// On a GPU this has to synchronise, and so does nothing unless IOATTN_CHECK=1.
 void check_lengths(const Problem& problem, Stream stream);

@@ -55,6 +55,46 @@ rules::Positions positions_of(const Options& options) {
   return rules::Positions::of(!position, position.value_or(0), left, options.causal ? 0 : right);
 }
 
+void pack_queries(const Options& options, Device device, rules::Sequences& sequences) {
+  const int offsets = Argument("cu_seqlens_q", options.cu_seqlens_q, axes::kVector)
+                          .extent(Axis::row, "number of offsets", 1);
+  sequences.count = offsets - 1;
+  sequences.query_offsets = integers("cu_seqlens_q", options.cu_seqlens_q, device, offsets, "");
+}
+
+void pack(const Options& options, Device device, rules::Sequences& sequences) {
+  if (!options.cu_seqlens_q.given()) reject("cu_seqlens_q is missing; cu_seqlens_k needs it");
+  if (!options.cu_seqlens_k.given()) reject("cu_seqlens_k is missing; cu_seqlens_q needs it");
+  if (options.kv_lengths.given()) {
+    reject("kv_lengths does not apply to packed sequences, whose lengths cu_seqlens_k gives");
+  }
+  pack_queries(options, device, sequences);
+  sequences.key_offsets = integers("cu_seqlens_k", options.cu_seqlens_k, device,
+                                   sequences.count + 1, "as cu_seqlens_q is");
+}
+
+rules::Sequences sequences_of(const Options& options, const Problem& problem) {
+  rules::Sequences sequences = {.count = problem.batch,
+                                .queries = problem.queries,
+                                .keys = problem.keys,
+                                .positions = positions_of(options)};
+  if (problem.cache.on) {
+    if (options.kv_lengths.given() || options.cu_seqlens_k.given()) {
+      reject(options.kv_lengths.given() ? "kv_lengths" : "cu_seqlens_k",
+             " does not apply to a cache, whose lengths cache_lengths gives");
+    }
+    if (options.cu_seqlens_q.given()) pack_queries(options, problem.device, sequences);
+  } else if (options.cu_seqlens_q.given() || options.cu_seqlens_k.given()) {
+    pack(options, problem.device, sequences);
+  } else if (options.kv_lengths.given()) {
+    sequences.key_counts = integers("kv_lengths", options.kv_lengths, problem.device, problem.batch,
+                                    "a length for each batch entry");
+  }
+  return sequences;
+}
+
+}  // namespace
+
 rules::Integers integers(const char* name, const ConstTensor& tensor, Device device, i64 count,
                          const char* reason) {
   const Argument argument(name, tensor, axes::kVector);
@@ -67,36 +107,6 @@ rules::Integers integers(const char* name, const ConstTensor& tensor, Device dev
           .stride = argument.view().row_stride,
           .wide = tensor.dtype == DType::int64};
 }
-
-void pack(const Options& options, Device device, rules::Sequences& sequences) {
-  if (!options.cu_seqlens_q.given()) reject("cu_seqlens_q is missing; cu_seqlens_k needs it");
-  if (!options.cu_seqlens_k.given()) reject("cu_seqlens_k is missing; cu_seqlens_q needs it");
-  if (options.kv_lengths.given()) {
-    reject("kv_lengths does not apply to packed sequences, whose lengths cu_seqlens_k gives");
-  }
-  const int offsets = Argument("cu_seqlens_q", options.cu_seqlens_q, axes::kVector)
-                          .extent(Axis::row, "number of offsets", 1);
-  sequences.count = offsets - 1;
-  sequences.query_offsets = integers("cu_seqlens_q", options.cu_seqlens_q, device, offsets, "");
-  sequences.key_offsets =
-      integers("cu_seqlens_k", options.cu_seqlens_k, device, offsets, "as cu_seqlens_q is");
-}
-
-rules::Sequences sequences_of(const Options& options, const Problem& problem) {
-  rules::Sequences sequences = {.count = problem.batch,
-                                .queries = problem.queries,
-                                .keys = problem.keys,
-                                .positions = positions_of(options)};
-  if (options.cu_seqlens_q.given() || options.cu_seqlens_k.given()) {
-    pack(options, problem.device, sequences);
-  } else if (options.kv_lengths.given()) {
-    sequences.key_counts = integers("kv_lengths", options.kv_lengths, problem.device, problem.batch,
-                                    "a length for each batch entry");
-  }
-  return sequences;
-}
-
-}  // namespace
 
 rules::Dropout dropout_of(const Options& options, Device device) {
   const double p = options.dropout_p;
@@ -118,6 +128,10 @@ void apply_options(const Options& options, Problem& problem) {
   problem.dropout_gain = rules::dropout_gain(options.dropout_p);
   problem.deterministic = options.deterministic;
   problem.allow_tf32 = options.allow_tf32;
+  if (options.batch_invariant && !problem.cache.on) {
+    reject("batch_invariant applies only to attention with a cache");
+  }
+  problem.batch_invariant = options.batch_invariant;
 }
 
 }  // namespace ioattn

@@ -6,6 +6,7 @@
 
 #include "ioattn/tensor.h"
 #include "rules/blocks.h"
+#include "rules/cache.h"
 #include "rules/dropout.h"
 #include "rules/scores.h"
 #include "rules/sequences.h"
@@ -30,10 +31,12 @@ struct View {
 };
 
 /// `batch`, `queries`, `keys` and `heads` may be zero; `kv_heads` only if `heads` is. They are the
-/// tensors' extents: packed tokens count as a batch of one.
+/// tensors' extents: packed tokens count as a batch of one. With a cache, `keys` is the capacity
+/// of a row.
 struct Problem {
   Device device;
   DType dtype = DType::float32;
+  DType kv_dtype = DType::float32;  ///< `dtype`, unless a cache has 8 bits.
   int batch = 0;
   int queries = 0;
   int keys = 0;
@@ -42,7 +45,9 @@ struct Problem {
   int dim = 0;
   int v_dim = 0;
   double scale = 1;
-  rules::Sequences sequences;
+  rules::Sequences sequences;  ///< With a cache, it has the queries alone. See Cache::sequence.
+  rules::Cache cache;
+  rules::Broadcast k_scale, v_scale;  ///< Their heads are KV heads.
   rules::BlockMask block_mask;
   rules::Broadcast mask;
   rules::ScoreChanges changes;
@@ -52,6 +57,10 @@ struct Problem {
   bool deterministic = false;
   bool has_lse_rest = false;
   bool allow_tf32 = false;
+  bool batch_invariant = false;
+
+  /// Whether the tensors' extents only bound the sequences' lengths, which masks must then cover.
+  [[nodiscard]] bool has_own_lengths() const { return cache.on || sequences.packed(); }
 
   /// The number of query heads that share a KV head.
   [[nodiscard]] int group() const { return kv_heads == 0 ? 1 : heads / kv_heads; }
@@ -65,6 +74,11 @@ inline DType dtype_of(const rules::Broadcast& numbers, const Problem& problem) {
 struct ForwardCall {
   Problem problem;
   View q, k, v, out, lse, lse_rest;
+};
+
+/// k and v are the caches, whose first two axes a rules::Slot indexes.
+struct CacheCall : ForwardCall {
+  View new_k, new_v;
 };
 
 struct BackwardCall {

@@ -29,6 +29,8 @@ std::string to_string(DType dtype) {
       return "int32";
     case DType::int64:
       return "int64";
+    case DType::float8_e4m3:
+      return "float8_e4m3";
   }
   return "unknown";
 }

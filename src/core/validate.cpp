@@ -1,45 +1,22 @@
 #include "core/validate.h"
 
-#include "core/argument.h"
 #include "core/broadcast.h"
 #include "core/options.h"
+#include "core/queries.h"
 
 namespace ioattn {
 namespace {
 
 // q and k, and the problem that they define with the options.
-class Inputs {
+class Inputs : public Queries {
  public:
   Inputs(const ConstTensor& queries, const ConstTensor& keys, const Options& options)
-      : packed(options.cu_seqlens_q.given() || options.cu_seqlens_k.given()),
-        q(rows("q", queries)),
+      : Queries(queries, options.cu_seqlens_q.given() || options.cu_seqlens_k.given()),
         k(rows("k", keys)) {
-    Problem& p = problem;
-    q.expect_dtype({DType::float16, DType::bfloat16, DType::float32, DType::float64});
-    p.device = queries.device;
-    p.dtype = queries.dtype;
-    p.batch = q.extent(Axis::batch, "batch size");
-    p.queries = q.extent(Axis::row, "length");
-    p.heads = q.extent(Axis::head, "head count");
-    p.dim = q.extent(Axis::column, "head dim", 1, kMaxHeadDim);
-    p.keys = k.extent(Axis::row, "length");
-    p.kv_heads = k.extent(Axis::head, "head count");
-    per_key("k", keys, p.dim);
-    if (p.kv_heads * p.group() != p.heads) {
-      k.reject("has " + std::to_string(p.kv_heads) + " heads; that must divide q's " +
-               std::to_string(p.heads));
-    }
-    apply_options(options, p);
-    read(q);
-    read(k);
-    memory_.note("mask", options.mask);
-    memory_.note("bias", options.bias);
-    memory_.note("alibi_slopes", options.alibi_slopes);
-    memory_.note("sinks", options.sinks);
-  }
-
-  [[nodiscard]] Argument rows(const char* name, const ConstTensor& tensor) const {
-    return {name, tensor, packed ? axes::kPackedRows : axes::kRows};
+    problem.keys = k.extent(Axis::row, "length");
+    take_heads(k);
+    read(per_key("k", keys, problem.dim));
+    take_options(options);
   }
 
   View take_values(const ConstTensor& tensor) {
@@ -47,36 +24,14 @@ class Inputs {
     return read(per_key("v", tensor, problem.v_dim));
   }
 
-  Argument per_query(const char* name, const ConstTensor& tensor, int columns) const {
-    const Problem& p = problem;
-    const Argument argument = rows(name, tensor);
-    argument.expect({p.batch, p.queries, p.heads, columns}, p.dtype, p.device);
-    return argument;
-  }
-
-  Argument per_key(const char* name, const ConstTensor& tensor, int columns) const {
+  [[nodiscard]] Argument per_key(const char* name, const ConstTensor& tensor, int columns) const {
     const Problem& p = problem;
     const Argument argument = rows(name, tensor);
     argument.expect({p.batch, p.keys, p.kv_heads, columns}, p.dtype, p.device);
     return argument;
   }
 
-  [[nodiscard]] Argument statistic(const char* name, const ConstTensor& tensor) const {
-    const Problem& p = problem;
-    const Argument argument(name, tensor, packed ? axes::kPackedStatistics : axes::kStatistics);
-    argument.expect({p.batch, p.queries, p.heads, 1}, accumulator_of(p.dtype), p.device);
-    return argument;
-  }
-
-  View read(const Argument& argument) { return memory_.read(argument); }
-  View write(const Argument& argument) { return memory_.write(argument); }
-
-  bool packed;
-  Argument q, k;
-  Problem problem;
-
- private:
-  Memory memory_;
+  Argument k;
 };
 
 }  // namespace

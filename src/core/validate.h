@@ -3,12 +3,14 @@
 
 #include "core/problem.h"
 #include "ioattn/attention.h"
+#include "ioattn/cache.h"
 #include "ioattn/inspect.h"
 
 namespace ioattn {
 
 ForwardCall validate(const ForwardTensors& tensors, const Options& options);
 BackwardCall validate(const BackwardTensors& tensors, const Options& options);
+CacheCall validate(const CacheTensors& tensors, const Options& options);
 
 /// The call has the weights for its output, and as yet no values.
 ForwardCall validate(const WeightsTensors& tensors, const Options& options);

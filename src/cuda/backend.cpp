@@ -137,20 +137,25 @@ void run(const FillCall& call, Stream stream) {
   fill({call.matrix, 1, call.rows, 1, call.columns, call.element_bytes}, call.bits, queue);
 }
 
-std::vector<i64> read_back(const rules::Integers& values, int count, Device device, Stream stream) {
+std::vector<i64> read_back(const rules::Integers& values, int count, int rows, i64 row_stride,
+                           Device device, Stream stream) {
   const OpenQueue queue(gpu(device.index), stream);
   const i64 width = values.wide ? 8 : 4;
-  const i64 span = (count - 1) * values.stride * width;
-  const i64 lowest = lesser<i64>(span, 0);
-  std::vector<char> bytes(std::abs(span) + width);
+  const i64 across = (count - 1) * values.stride * width;
+  const i64 down = (rows - 1) * row_stride * width;
+  const i64 lowest = lesser<i64>(across, 0) + lesser<i64>(down, 0);
+  std::vector<char> bytes(std::abs(across) + std::abs(down) + width);
   check(
       driver().cuMemcpyDtoHAsync(bytes.data(), reinterpret_cast<CUdeviceptr>(values.data) + lowest,
                                  bytes.size(), queue.stream),
       "read lengths or offsets for IOATTN_CHECK");
   check(driver().cuStreamSynchronize(queue.stream), "synchronise for IOATTN_CHECK");
-  const rules::Integers copied = {bytes.data() - lowest, values.stride, values.wide};
-  std::vector<i64> result(count);
-  for (int i = 0; i < count; ++i) result[i] = copied[i];
+  std::vector<i64> result;
+  for (int row = 0; row < rows; ++row) {
+    const char* first = bytes.data() - lowest + row * row_stride * width;
+    const rules::Integers copied = {first, values.stride, values.wide};
+    for (int i = 0; i < count; ++i) result.push_back(copied[i]);
+  }
   return result;
 }
 

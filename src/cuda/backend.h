@@ -13,11 +13,13 @@ namespace ioattn::cuda {
 
 /// These throw for a dtype or a GPU that no kernel family serves.
 std::size_t workspace_size(const ForwardCall& call);
+std::size_t workspace_size(const CacheCall& call);
 std::size_t workspace_size(const BackwardCall& call);
 std::size_t workspace_size(const MergeCall& call);
 
 /// The workspace holds at least workspace_size(call) bytes.
 void run(const ForwardCall& call, Workspace workspace, Stream stream);
+void run(const CacheCall& call, Workspace workspace, Stream stream);
 void run(const BackwardCall& call, Workspace workspace, Stream stream);
 void run(const MergeCall& call, Workspace workspace, Stream stream);
 
@@ -25,8 +27,9 @@ void run(const DropoutMaskCall& call, Stream stream);
 void run(const SummaryCall& call, Stream stream);
 void run(const FillCall& call, Stream stream);
 
-/// Waits for the stream.
-std::vector<i64> read_back(const rules::Integers& values, int count, Device device, Stream stream);
+/// `rows` vectors like `values`, end to end. Waits for the stream.
+std::vector<i64> read_back(const rules::Integers& values, int count, int rows, i64 row_stride,
+                           Device device, Stream stream);
 
 /// Fills in the fields for GPUs, driver, compiler and cache.
 void describe(SystemInfo& info);

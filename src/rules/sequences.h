@@ -91,6 +91,10 @@ struct Sequences {
     return packed() ? packed_sequence(i) : batch_entry(i);
   }
 
+  [[nodiscard]] IOATTN_FUNCTION Span query_rows(int i) const {
+    return packed() ? rows_of(i, query_offsets, queries) : Span{.begin = 0, .end = queries};
+  }
+
   [[nodiscard]] IOATTN_FUNCTION Sequence batch_entry(int i) const {
     Visibility visibility = widest();
     if (key_counts.given())

@@ -1,0 +1,70 @@
+// Attention over a KV cache, for generation. attention.h's promises hold here too.
+#pragma once
+
+#include <cstddef>
+
+#include "ioattn/options.h"
+#include "ioattn/resources.h"
+#include "ioattn/tensor.h"
+
+namespace ioattn {
+
+/// Turns each pair of channels (x, y) into (x cos - y sin, x sin + y cos), in the queries and the
+/// new keys. Channels beyond twice the tables' width are left alone.
+///
+/// New key t of a sequence takes row cache_lengths + t of the tables. So does query t under
+/// `causal` or a window; otherwise every query takes row cache_lengths.
+struct Rotary {
+  ConstTensor cos = {};  ///< (positions, pairs), float32 or of q's dtype
+  ConstTensor sin = {};  ///< Like cos.
+  /// Pair c is channels 2c and 2c + 1, in place of c and c + pairs.
+  bool interleaved = false;
+};
+
+/// A sequence's keys are the positions of its cache row from its start up to its length, and then
+/// its new keys. Masks, the bias and the anchor count from that start.
+///
+/// With Options::cu_seqlens_q, q, out, lse, new_k and new_v are packed and have no batch axis.
+/// Lengths, rows, starts and pages are int32 or int64. On the CPU a bad one, or an append that does
+/// not fit, throws. On a GPU that takes IOATTN_CHECK=1; otherwise that sequence's results are NaN,
+/// and nothing is written outside its own slots.
+struct CacheTensors {
+  ConstTensor q = {};  ///< (batch, queries, heads, dim)
+  /// (rows, capacity, kv_heads, dim), or with a page table (pages, page size, kv_heads, dim). It is
+  /// of q's dtype or float8_e4m3, has any strides, and is written only by an append.
+  Tensor k_cache = {};
+  Tensor v_cache = {};  ///< Like k_cache, with v_dim.
+  /// (batch): the positions in use before the append. It is never advanced. A negative length marks
+  /// an idle slot, which writes nothing and gets out 0 and lse -inf.
+  ConstTensor cache_lengths = {};
+  Tensor out = {};  ///< (batch, queries, heads, v_dim)
+  Tensor lse = {};  ///< (batch, heads, queries) in accumulator_of(q.dtype); optional
+
+  // The rest are optional.
+
+  /// (batch, new tokens, kv_heads, dim), in q's dtype. Packed, they have q's tokens.
+  ConstTensor new_k = {};
+  ConstTensor new_v = {};
+  /// (rows, pages in a row): position p lies in slot p % page size of page [row, p / page size].
+  /// Only the entries of positions that a query sees, or that are appended, are read.
+  ConstTensor page_table = {};
+  /// (batch): each sequence's row of the cache, or of the page table. By default, its own number.
+  ConstTensor cache_rows = {};
+  /// (batch): each sequence's first position. Those before it are padding.
+  ConstTensor cache_starts = {};
+  Rotary rotary = {};  ///< Needs new_k.
+  /// For an 8-bit cache: float32, (kv_heads) or one value, positive; 1 by default. A stored number
+  /// stands for itself times the scale. An append divides by the scale, and saturates.
+  ConstTensor k_scale = {};
+  ConstTensor v_scale = {};
+};
+
+std::size_t workspace_size(const CacheTensors& tensors, const Options& options = {});
+
+/// Appends the new keys and values, and then attends. Each sequence's own lengths set its anchor;
+/// kv_lengths and cu_seqlens_k do not apply. The last axis of a mask or a bias is 1, or covers the
+/// longest sequence. Nothing on the host depends on the lengths, so one CUDA graph serves them all.
+void forward_with_cache(const CacheTensors& tensors, const Options& options, Workspace workspace,
+                        Stream stream = nullptr);
+
+}  // namespace ioattn

@@ -1,0 +1,89 @@
+// A KV cache: which positions a sequence has, and the slots in which they lie.
+#pragma once
+
+#include "rules/rotary.h"
+#include "rules/sequences.h"
+
+namespace ioattn::rules {
+
+/// A token's indices on the first two axes of the keys and the values.
+struct Slot {
+  int page = -1;  ///< -1 where the page table names no page. Without a table, the row.
+  int index = 0;
+};
+
+/// Why a sequence cannot be served.
+enum class Fault : int { none, row, start, overflow, rotary };
+
+/// A *position* counts from the start of a row. The sequence's key j is at `first_key` + j.
+struct CachedSequence : Sequence {
+  int row = 0;
+  Span appended;  ///< Positions.
+  Fault fault = Fault::none;
+};
+
+/// One that is not `on` describes a plain call's keys.
+struct Cache {
+  bool on = false;
+  Integers lengths, rows, starts;
+  Integers pages;        ///< The page table's first row.
+  i64 table_stride = 0;  ///< From row to row.
+  int row_count = 0;     ///< Of the page table, if there is one.
+  int page_count = 0;
+  int page_size = 0;
+  int new_tokens = 0;  ///< In the tensors. If they are packed, a sequence's are as its queries.
+  Rotary rotary;
+
+  [[nodiscard]] IOATTN_RULE bool paged() const { return page_size > 0; }
+
+  [[nodiscard]] IOATTN_FUNCTION int new_tokens_of(const Sequences& sequences, int i) const {
+    return sequences.packed() && new_tokens > 0 ? sequences.query_rows(i).size() : new_tokens;
+  }
+
+  /// `sequences.keys` is a row's capacity. An idle or a faulty sequence has no keys and no sink,
+  /// and appends nothing.
+  [[nodiscard]] IOATTN_FUNCTION CachedSequence sequence(const Sequences& sequences, int i) const {
+    if (!on) {
+      const Sequence plain = sequences[i];
+      return {plain, plain.batch};
+    }
+    const Span queries = sequences.query_rows(i);
+    CachedSequence found = {Sequences::outside(queries, {})};
+    if (i >= sequences.count) return found;
+    found.number = i;
+    found.batch = sequences.packed() ? 0 : i;
+    const i64 length = lengths[i];
+    const i64 row = rows.given() ? rows[i] : i;
+    const i64 start = starts.given() ? starts[i] : 0;
+    const int added = new_tokens_of(sequences, i);
+    if (length < 0) return found;
+    if (rotary.on() && length > rotary.cos.rows - rotary.rows_taken(added, queries.size()))
+      found.fault = Fault::rotary;
+    if (length > sequences.keys - added) found.fault = Fault::overflow;
+    if (start < 0) found.fault = Fault::start;
+    if (row < 0 || row >= row_count) found.fault = Fault::row;
+    if (found.fault != Fault::none) return found;
+    found.row = static_cast<int>(row);
+    found.appended = {static_cast<int>(length), static_cast<int>(length) + added};
+    found.first_key = static_cast<int>(lesser<i64>(start, found.appended.end));
+    found.key_rows = found.appended.end - found.first_key;
+    found.visibility = sequences.positions.visibility(queries.size(), found.key_rows);
+    found.outside = false;
+    return found;
+  }
+
+  /// For a position within the capacity.
+  [[nodiscard]] IOATTN_FUNCTION Slot slot(int row, int position) const {
+    if (!paged()) return {row, position};
+    const u32 entry = static_cast<u32>(position) / page_size;
+    const i64 page = table_entry(row, entry);
+    return {.page = 0 <= page && page < page_count ? static_cast<int>(page) : -1,
+            .index = position - static_cast<int>(entry) * page_size};
+  }
+
+  [[nodiscard]] IOATTN_FUNCTION i64 table_entry(int row, i64 entry) const {
+    return Integers{pages.data, 1, pages.wide}[row * table_stride + entry * pages.stride];
+  }
+};
+
+}  // namespace ioattn::rules
