@@ -18,6 +18,7 @@ inline constexpr std::uint8_t kInt = 0;
 inline constexpr std::uint8_t kFloat = 2;
 inline constexpr std::uint8_t kBfloat = 4;
 inline constexpr std::uint8_t kBool = 6;
+inline constexpr std::uint8_t kFloat8E4m3fn = 10;
 
 struct Tensor {
   void* data;

@@ -28,6 +28,7 @@ DType dtype_of(const char* name, nb::handle tensor, const dlpack::Tensor& borrow
     if (borrowed.type_bits == 32) return DType::float32;
     if (borrowed.type_bits == 64) return DType::float64;
   }
+  if (borrowed.type_code == dlpack::kFloat8E4m3fn) return DType::float8_e4m3;
   if (borrowed.type_code == dlpack::kInt && borrowed.type_bits == 32) return DType::int32;
   if (borrowed.type_code == dlpack::kInt && borrowed.type_bits == 64) return DType::int64;
   if (borrowed.type_code == dlpack::kBool && borrowed.type_bits == 8) return DType::boolean;

@@ -24,6 +24,9 @@ using namespace nb::literals;
 using BlockSize = std::pair<std::int64_t, std::int64_t>;
 using Bound = std::optional<std::int64_t>;
 
+constexpr const char* kIntegers = "int32 or int64";
+constexpr const char* kNumbers = "float32 or q's";
+
 /// Options, and the tensors that they view.
 struct HeldOptions : Options {
   nb::tuple tensors;
@@ -65,9 +68,8 @@ void bind_options(nb::module_& module, Exchange torch) {
                             std::optional<double> softcap, bool allow_tf32, nb::handle bias,
                             nb::handle sinks, nb::handle alibi_slopes, nb::handle mask,
                             nb::handle dropout_seed, nb::handle kv_lengths, nb::handle cu_seqlens_q,
-                            nb::handle cu_seqlens_k, nb::handle blocks, nb::handle prepared) {
-    constexpr const char* kIntegers = "int32 or int64";
-    constexpr const char* kNumbers = "float32 or q's";
+                            nb::handle cu_seqlens_k, nb::handle blocks, nb::handle prepared,
+                            bool batch_invariant) {
     new (self)
         HeldOptions{{.scale = scale,
                      .causal = causal,
@@ -86,7 +88,8 @@ void bind_options(nb::module_& module, Exchange torch) {
                      .alibi_slopes = torch.view("alibi_slopes", alibi_slopes, kNumbers),
                      .sinks = torch.view("sinks", sinks, kNumbers),
                      .softcap = softcap,
-                     .allow_tf32 = allow_tf32},
+                     .allow_tf32 = allow_tf32,
+                     .batch_invariant = batch_invariant},
                     nb::make_tuple(bias, sinks, alibi_slopes, mask, dropout_seed, kv_lengths,
                                    cu_seqlens_q, cu_seqlens_k, blocks, prepared)};
   };
@@ -97,7 +100,7 @@ void bind_options(nb::module_& module, Exchange torch) {
            "bias"_a = nb::none(), "sinks"_a = nb::none(), "alibi_slopes"_a = nb::none(),
            "mask"_a = nb::none(), "dropout_seed"_a = nb::none(), "kv_lengths"_a = nb::none(),
            "cu_seqlens_q"_a = nb::none(), "cu_seqlens_k"_a = nb::none(), "blocks"_a = nb::none(),
-           "prepared"_a = nb::none());
+           "prepared"_a = nb::none(), "batch_invariant"_a = false);
 }
 
 void bind_forward(nb::module_& module, Exchange torch) {
@@ -142,6 +145,41 @@ void bind_backward(nb::module_& module, Exchange torch) {
       "q"_a, "k"_a, "v"_a, "out"_a, "lse"_a, "dout"_a, "dlse"_a.none(), "dq"_a, "dk"_a, "dv"_a,
       "options"_a, "allocate"_a, "lse_rest"_a = nb::none(), "dbias"_a = nb::none(),
       "dsinks"_a = nb::none());
+}
+
+void bind_cache(nb::module_& module, Exchange torch) {
+  module.def(
+      "forward_with_cache",
+      [torch](nb::handle q, nb::handle k_cache, nb::handle v_cache, nb::handle cache_lengths,
+              nb::handle out, nb::handle lse, const HeldOptions& options, nb::handle allocate,
+              nb::handle new_k, nb::handle new_v, nb::handle page_table, nb::handle cache_rows,
+              nb::handle cache_starts, nb::handle cos, nb::handle sin, bool interleaved,
+              nb::handle k_scale, nb::handle v_scale) {
+        constexpr const char* kCached = "q's or float8_e4m3fn";
+        const CacheTensors tensors{
+            .q = torch.view("q", q),
+            .k_cache = torch.view("k_cache", k_cache, kCached),
+            .v_cache = torch.view("v_cache", v_cache, kCached),
+            .cache_lengths = torch.view("cache_lengths", cache_lengths, kIntegers),
+            .out = torch.view("out", out),
+            .lse = torch.view("lse", lse),
+            .new_k = torch.view("new_k", new_k, "q's"),
+            .new_v = torch.view("new_v", new_v, "q's"),
+            .page_table = torch.view("page_table", page_table, kIntegers),
+            .cache_rows = torch.view("cache_rows", cache_rows, kIntegers),
+            .cache_starts = torch.view("cache_starts", cache_starts, kIntegers),
+            .rotary = {.cos = torch.view("rotary.cos", cos, kNumbers),
+                       .sin = torch.view("rotary.sin", sin, kNumbers),
+                       .interleaved = interleaved},
+            .k_scale = torch.view("k_scale", k_scale, "float32"),
+            .v_scale = torch.view("v_scale", v_scale, "float32")};
+        run(torch, tensors.q.device, q, allocate, forward_with_cache, tensors, options);
+      },
+      "q"_a, "k_cache"_a, "v_cache"_a, "cache_lengths"_a, "out"_a, "lse"_a.none(), "options"_a,
+      "allocate"_a, "new_k"_a = nb::none(), "new_v"_a = nb::none(), "page_table"_a = nb::none(),
+      "cache_rows"_a = nb::none(), "cache_starts"_a = nb::none(), "cos"_a = nb::none(),
+      "sin"_a = nb::none(), "interleaved"_a = false, "k_scale"_a = nb::none(),
+      "v_scale"_a = nb::none());
 }
 
 void bind_merge(nb::module_& module, Exchange torch) {
@@ -291,6 +329,7 @@ NB_MODULE(_core, module) {
   bind_options(module, torch);
   bind_forward(module, torch);
   bind_backward(module, torch);
+  bind_cache(module, torch);
   bind_merge(module, torch);
   bind_inspection(module, torch);
   bind_prepare(module, torch);

@@ -2,6 +2,7 @@
 
 from ioattn._attention import attention, attention_varlen
 from ioattn._block_mask import BlockMask
+from ioattn._cache import Rotary, attention_with_cache
 from ioattn._compiler import announce_compiler_directories
 from ioattn._core import __version__
 from ioattn._inspect import attention_weights, dropout_mask
@@ -9,10 +10,12 @@ from ioattn._merge import merge
 
 __all__ = [
     "BlockMask",
+    "Rotary",
     "__version__",
     "attention",
     "attention_varlen",
     "attention_weights",
+    "attention_with_cache",
     "dropout_mask",
     "merge",
 ]

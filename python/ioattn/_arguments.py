@@ -35,11 +35,11 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
-def number(name: str, value: object) -> float:
+def number(name: str, value: object, allowed: str = "a number") -> float:
     if isinstance(value, float):
         return value
     if isinstance(value, bool) or not isinstance(value, Real):
-        wrong_type(name, value, "a number")
+        wrong_type(name, value, allowed)
     try:
         return float(value)
     except OverflowError:

@@ -31,6 +31,7 @@ class Options:
         cu_seqlens_k: Tensor | None = None,
         blocks: Tensor | None = None,
         prepared: Tensor | None = None,
+        batch_invariant: bool = False,
     ) -> None: ...
 
 def forward(
@@ -59,6 +60,26 @@ def backward(
     lse_rest: Tensor | None = None,
     dbias: Tensor | None = None,
     dsinks: Tensor | None = None,
+) -> None: ...
+def forward_with_cache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_lengths: Tensor,
+    out: Tensor,
+    lse: Tensor | None,
+    options: Options,
+    allocate: _Allocate,
+    new_k: Tensor | None = None,
+    new_v: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cache_rows: Tensor | None = None,
+    cache_starts: Tensor | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    interleaved: bool = False,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> None: ...
 def merge(
     outs: tuple[Tensor, ...],

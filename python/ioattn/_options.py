@@ -71,8 +71,8 @@ class Options(NamedTuple):
         """That of q, k and v."""
         return 4 if self.tensors.cu_seqlens_q is None else 3
 
-    def bind(self) -> _core.Options:
-        return _core.Options(*self.scalars, *self.tensors)
+    def bind(self, batch_invariant: bool = False) -> _core.Options:
+        return _core.Options(*self.scalars, *self.tensors, batch_invariant)
 
 
 def parse(
