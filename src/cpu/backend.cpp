@@ -16,6 +16,7 @@
 namespace ioattn::cpu {
 namespace {
 
+using rules::CachedSequence;
 using rules::Sequence;
 
 /// No more than there can be tasks.
@@ -41,7 +42,7 @@ class ForwardPlan {
     if (split_.on()) return run_split_keys(call, kernels);
     with_workers(scratch_.count(), [&](Worker& worker) {
       for (int i = 0; i < problem.sequences.size(); ++i) {
-        const Sequence sequence = problem.sequences[i];
+        const CachedSequence sequence = problem.cache.sequence(problem.sequences, i);
         const Pieces blocks = {.length = sequence.visibility.queries, .size = block_size_};
         worker.share(problem.heads * blocks.count(), [&](i64 index) {
           // Under a causal mask the last block is the longest task, so it starts first.
@@ -58,8 +59,8 @@ class ForwardPlan {
  private:
   void run_split_keys(const ForwardCall& call, const Kernels& kernels) const {
     for (const Stage stage : {Stage::part, Stage::join}) {
-      const auto run_task = [&](const Worker& worker, const Sequence& sequence, int head, Span keys,
-                                const Parts& parts) {
+      const auto run_task = [&](const Worker& worker, const CachedSequence& sequence, int head,
+                                Span keys, const Parts& parts) {
         const Span queries = {.begin = 0, .end = sequence.visibility.queries};
         if (queries.empty()) return;
         kernels.forward(call, {sequence, head, queries, keys, stage, parts},
@@ -235,13 +236,31 @@ Plan plan_within(const Source& source, Workspace workspace) {
 }
 
 const Kernels& kernels_for(const Problem& problem) {
-  return chosen_isa().for_pass(problem.dtype, problem.queries);
+  return chosen_isa().for_pass(problem.dtype, problem.batch_invariant ? 0 : problem.queries);
+}
+
+void append(const CacheCall& call) {
+  const Problem& problem = call.problem;
+  const Kernels& kernels = *chosen_isa().kernels;
+  const i64 tasks = ceil_div<i64>(i64{problem.batch} * problem.cache.new_tokens, kKeyTile);
+  with_workers(lesser<i64>(omp_get_max_threads(), tasks), [&](Worker& worker) {
+    for (int i = 0; i < problem.sequences.count; ++i) {
+      const CachedSequence sequence = problem.cache.sequence(problem.sequences, i);
+      const Pieces tokens = {.length = sequence.appended.size(), .size = kKeyTile};
+      worker.share(tokens.count(),
+                   [&](i64 index) { kernels.append(call, sequence, tokens.from_first(index)); });
+    }
+  });
 }
 
 }  // namespace
 
 std::size_t workspace_size(const ForwardCall& call) {
   return plan_bytes<ForwardPlan>(call.problem, omp_get_max_threads());
+}
+
+std::size_t workspace_size(const CacheCall& call) {
+  return workspace_size(static_cast<const ForwardCall&>(call));
 }
 
 std::size_t workspace_size(const BackwardCall& call) {
@@ -254,6 +273,11 @@ std::size_t workspace_size(const MergeCall& /*call*/) { return 0; }
 
 void run(const ForwardCall& call, Workspace workspace) {
   plan_within<ForwardPlan>(call.problem, workspace).run(call, kernels_for(call.problem));
+}
+
+void run(const CacheCall& call, Workspace workspace) {
+  append(call);
+  run(static_cast<const ForwardCall&>(call), workspace);
 }
 
 void run(const BackwardCall& call, Workspace workspace) {

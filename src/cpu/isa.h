@@ -12,6 +12,7 @@ struct Kernels {
   void (*dbias)(const BackwardCall& call, const BiasTask& task, void* scratch, void* sums);
   void (*dsink)(const BackwardCall& call, int head, void* scratch);
   void (*merge)(const MergeCall& call, int batch, Span rows);
+  void (*append)(const CacheCall& call, const rules::CachedSequence& sequence, Span tokens);
   /// Runs the products' instruction on registers alone, and returns the number of operations.
   double (*spin)(DType dtype, int rounds);
 };

@@ -29,7 +29,7 @@ class KeySplit {
   void share(Stage stage, i64 workers, int heads, const Run& run) const {
     with_workers(workers, [&](Worker& worker) {
       for (int i = 0; i < problem_.sequences.size(); ++i) {
-        const rules::Sequence sequence = problem_.sequences[i];
+        const rules::CachedSequence sequence = problem_.cache.sequence(problem_.sequences, i);
         const Pieces keys = {.length = sequence.key_rows, .size = shape_.piece_keys};
         Parts parts = shape_;
         parts.data = parts_[i];
@@ -50,7 +50,8 @@ class KeySplit {
 
   static Parts shape_of(const Problem& problem, int rows) {
     const i64 heads = i64{problem.sequences.size()} * problem.heads;
-    if (heads == 0 || problem.queries == 0 || problem.queries > kQueryTile) return {};
+    if (heads == 0 || problem.queries == 0 || problem.queries > kQueryTile || problem.cache.on)
+      return {};
     const i64 even = ceil_div<i64>(problem.keys, greater<i64>(kMostParts / heads, 1));
     const i64 keys = round_up<i64>(greater<i64>(even, kLeastKeys), kKeyTile);
     if (keys >= problem.keys) return {};

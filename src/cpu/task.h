@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "rules/sequences.h"
+#include "rules/cache.h"
 
 namespace ioattn::cpu {
 
@@ -50,7 +50,7 @@ struct Parts {
 
 /// One block, against all keys or one piece of them.
 struct ForwardTask {
-  rules::Sequence sequence;
+  rules::CachedSequence sequence;
   int head = 0;
   Span queries;
   Span keys;

@@ -29,8 +29,8 @@ class Backward {
     }
     if (task_.writes_dkv) {
       const Tile all = block_of(task_.heads.begin, task_.queries);
-      unpack(sums_.dk, scale(), all.key_rows(call_.dk, problem_.dim));
-      unpack(sums_.dv, gain(), all.key_rows(call_.dv, problem_.v_dim));
+      unpack(sums_.dk, scale(), all.key_rows(call_.dk, problem_.dim, all.keys.begin));
+      unpack(sums_.dv, gain(), all.key_rows(call_.dv, problem_.v_dim, all.keys.begin));
     }
   }
 

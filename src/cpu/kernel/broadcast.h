@@ -20,6 +20,11 @@ inline Slice element_of(const rules::Broadcast& x, const Problem& problem, int s
   return slice_of(x, dtype_of(x, problem), sequence, head, kFirst, kFirst);
 }
 
+/// What a KV head's stored numbers are multiplied by.
+inline float scale_of(const rules::Broadcast& scales, int kv_head) {
+  return scales.on() ? static_cast<const float*>(scales.data)[scales.offset(0, kv_head)] : 1;
+}
+
 template <class T>
 T read_number(const Slice& element) {
   T lanes[kLanes<T>];

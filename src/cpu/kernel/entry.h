@@ -10,37 +10,33 @@
 
 namespace ioattn::cpu::IOATTN_ISA {
 
-/// The type of a call that is `in_double`. None comes to the kernels for bf16 pairs, which so need
-/// not compile everything twice.
-using Wide = std::conditional_t<kTerms == 1, double, float>;
-
-/// Calls task(zero, arena), with a zero of the call's type, on a thread that is ready to multiply.
+/// Calls task(zero, arena), with a zero of the task's type, on a thread that is ready to multiply.
 template <class Task>
-void run_task(const Problem& problem, void* scratch, Task task) {
+void run_task(bool wide, void* scratch, Task task) {
   [[maybe_unused]] const MatrixUnit unit;
   Arena arena(scratch);
-  if (in_double(problem)) return task(Wide{}, arena);
+  if (wide) return task(Wide{}, arena);
   task(float{}, arena);
 }
 
 inline void forward(const ForwardCall& call, const ForwardTask& task, void* scratch) {
-  run_task(call.problem, scratch,
+  run_task(in_double(call.problem, task.sequence), scratch,
            [&]<class T>(T, Arena& arena) { Forward<T>(call, task, arena).run(); });
 }
 
 inline void backward(const BackwardCall& call, const BackwardTask& task, void* scratch,
                      void* sums) {
-  run_task(call.problem, scratch,
+  run_task(in_double(call.problem), scratch,
            [&]<class T>(T, Arena& arena) { Backward<T>(call, task, arena, sums).run(); });
 }
 
 inline void dbias(const BackwardCall& call, const BiasTask& task, void* scratch, void* sums) {
-  run_task(call.problem, scratch,
+  run_task(in_double(call.problem), scratch,
            [&]<class T>(T, Arena& arena) { BiasGradient<T>(call, task, arena, sums).run(); });
 }
 
 inline void dsink(const BackwardCall& call, int head, void* scratch) {
-  run_task(call.problem, scratch,
+  run_task(in_double(call.problem), scratch,
            [&]<class T>(T, Arena& arena) { differentiate_sink<T>(call, head, arena); });
 }
 
@@ -63,6 +59,7 @@ const Kernels kKernels = {.forward = forward,
                           .dbias = dbias,
                           .dsink = dsink,
                           .merge = merge,
+                          .append = append,
                           .spin = spin};
 
 }  // namespace ioattn::cpu::IOATTN_ISA

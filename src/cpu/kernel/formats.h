@@ -115,4 +115,38 @@ struct Float16 {
 #endif
 };
 
+template <class T>
+struct Float8 {
+  using Element = std::uint8_t;
+  using Stored = LanesOf<std::int8_t, T>;
+
+  static Vec<T> widen(Stored x) {
+    if constexpr (std::is_same_v<T, float>) {
+      // Moved into a half, the fields give 2^-8 of the number. Bit 14 then repeats the sign, and
+      // must be set for NaN alone, whose ones carry into it.
+      const auto moved = bits_as<HalfWords>(__builtin_convertvector(x, LanesOf<std::int16_t, T>))
+                         << 7;
+      return Float16::widen(moved ^ ((moved + 0x80) & 0x4000)) * 256;
+    } else {
+      Vec<T> numbers{};
+      for (int i = 0; i < kLanes<T>; ++i)
+        numbers[i] = rules::from_float8(static_cast<Element>(x[i]));
+      return numbers;
+    }
+  }
+};
+
+/// Calls use(format) with that in which T reads numbers of `dtype`.
+template <class T, class Use>
+void with_format(DType dtype, Use use) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == DType::float16) return use(Float16{});
+    if (dtype == DType::bfloat16) return use(BFloat16{});
+  } else if (dtype == DType::float32) {
+    return use(Float32InDouble{});
+  }
+  if (dtype == DType::float8_e4m3) return use(Float8<T>{});
+  use(Plain<T>{});
+}
+
 }  // namespace ioattn::cpu::IOATTN_ISA

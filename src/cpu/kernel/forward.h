@@ -4,6 +4,7 @@
 #include "cpu/kernel/dropout.h"
 #include "cpu/kernel/exp.h"
 #include "cpu/kernel/scores.h"
+#include "cpu/kernel/tokens.h"
 #include "cpu/kernel/walk.h"
 
 namespace ioattn::cpu::IOATTN_ISA {
@@ -20,7 +21,8 @@ class Forward {
 
   void run() {
     const int kv_head = task_.head / problem_.group();
-    const Tile block = {problem_, task_.sequence, task_.head, kv_head, task_.queries, task_.keys};
+    const Tile block = {problem_,      task_.sequence, task_.head,        kv_head,
+                        task_.queries, task_.keys,     task_.sequence.row};
     for (int i = 0; i < block.query_tiles(); ++i) start(block.query_tile(i), scratch_.tiles[i]);
     if (task_.stage == Stage::join) {
       for (int i = 0; i < task_.parts.count; ++i) join_part(i, scratch_.tiles[0]);
@@ -83,7 +85,8 @@ class Forward {
   }
 
   void start(const Tile& tile, const Queries& queries) {
-    pack_transposed(tile.query_rows(call_.q, problem_.dim), scratch_.staging, queries.q_t);
+    pack_queries(call_, task_.sequence, tile, scratch_.staging);
+    transpose_queries(scratch_.staging, tile.queries.size(), problem_.dim, queries.q_t);
     pair_rows(queries.q_t, problem_.dim, tile.queries.size());
     clear(queries.out_t, round_up(problem_.v_dim, kLanes<T>));
     for (int i = 0; i < kQueryTile; i += kLanes<T>) {
@@ -182,7 +185,8 @@ class Forward {
         store(out, sum == 0 ? Vec<T>{} : load(out) / sum);
       }
     }
-    unpack_transposed(queries.out_t, static_cast<T>(problem_.dropout_gain), scratch_.staging,
+    const double gain = problem_.dropout_gain * scale_of(problem_.v_scale, tile.kv_head);
+    unpack_transposed(queries.out_t, static_cast<T>(gain), scratch_.staging,
                       tile.query_rows(call_.out, problem_.v_dim));
   }
 

@@ -59,14 +59,8 @@ void unpack_as(Matrix<T> from, T scale, const Slice& to) {
 /// Converts to T, and pads each row with zeros to whole vectors.
 template <class T>
 void pack(const Slice& from, Matrix<T> to) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (from.dtype == DType::float16) return pack_as<Float16>(from, to);
-    if (from.dtype == DType::bfloat16) return pack_as<BFloat16>(from, to);
-  } else if (from.dtype == DType::float32) {
-    return pack_as<Float32InDouble>(from, to);
-  }
   if (from.dtype == DType::boolean) return pack_as<Boolean<T>>(from, to);
-  pack_as<Plain<T>>(from, to);
+  with_format<T>(from.dtype, [&]<class Format>(Format) { pack_as<Format>(from, to); });
 }
 
 /// to = scale * from
@@ -102,13 +96,18 @@ void transpose(Matrix<T> from, int rows, int columns, Matrix<T> to) {
   }
 }
 
-/// Packs a query tile into `rows` and its transpose into `to`, where the spare lanes are zero.
+/// Transposes a packed query tile, and leaves zeros in the spare lanes.
+template <class T>
+void transpose_queries(Matrix<T> rows, int count, int columns, Matrix<T> to) {
+  clear(rows.from(count), round_up(count, kLanes<T>) - count);
+  transpose(rows, count, columns, to);
+}
+
+/// Packs a query tile into `rows` and its transpose into `to`.
 template <class T>
 void pack_transposed(const Slice& from, Matrix<T> rows, Matrix<T> to) {
-  const int count = from.rows.size();
   pack(from, rows);
-  clear(rows.from(count), round_up(count, kLanes<T>) - count);
-  transpose(rows, count, from.columns, to);
+  transpose_queries(rows, from.rows.size(), from.columns, to);
 }
 
 template <class T>

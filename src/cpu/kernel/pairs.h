@@ -65,6 +65,10 @@ void pair_columns(Matrix<T> /*matrix*/, int /*rows*/, int /*columns*/) {}
 
 #endif
 
+/// The type of a call that is `in_double`. None comes to the kernels for bf16 pairs, which so need
+/// not compile everything twice.
+using Wide = std::conditional_t<kTerms == 1, double, float>;
+
 /// In place.
 template <class T>
 void pair_rows(Matrix<T> matrix, int rows, int columns) {

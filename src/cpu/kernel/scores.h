@@ -60,23 +60,35 @@ void change_scores(const Tile& tile, const StepScratch<T>& scratch) {
   });
 }
 
+/// What multiplies q.k. If scores are changed, change_scores applies the call's scale.
+template <class T>
+T product_scale(const Problem& problem, int kv_head) {
+  const double scale = problem.changes.any() ? 1 : problem.scale;
+  return static_cast<T>(scale * scale_of(problem.k_scale, kv_head));
+}
+
+/// Changes and hides the scaled products in scratch.scores_t.
+template <class T>
+void finish_scores(const Tile& tile, const StepScratch<T>& scratch) {
+  const Matrix<T> scores_t = scratch.scores_t;
+  if (tile.problem.changes.any()) change_scores(tile, scratch);
+  if (!tile.sequence.visibility.sees_all(tile.queries, tile.keys)) hide_unseen(tile, scores_t);
+  if (tile.has_hidden_blocks) hide_blocks(tile, scores_t);
+  if (tile.partly_masked) hide_masked(tile, scratch);
+}
+
 /// Leaves a tile's final scores in scratch.scores_t, in natural-log units, with -inf for a hidden
 /// key. The backward pass gets the very bits that the forward pass did.
 template <class T>
 void compute_scores(const Tile& tile, Matrix<T> k, Matrix<T> q_t, const StepScratch<T>& scratch) {
-  const bool changed = tile.problem.changes.any();
-  const Matrix<T> scores_t = scratch.scores_t;
   multiply<T>({.left = as_is(k),
                .right = q_t,
-               .result = scores_t,
+               .result = scratch.scores_t,
                .rows = tile.keys.size(),
                .columns = tile.queries.size(),
                .depth = tile.problem.dim,
-               .scale = changed ? 1 : static_cast<T>(tile.problem.scale)});
-  if (changed) change_scores(tile, scratch);
-  if (!tile.sequence.visibility.sees_all(tile.queries, tile.keys)) hide_unseen(tile, scores_t);
-  if (tile.has_hidden_blocks) hide_blocks(tile, scores_t);
-  if (tile.partly_masked) hide_masked(tile, scratch);
+               .scale = product_scale<T>(tile.problem, tile.kv_head)});
+  finish_scores(tile, scratch);
 }
 
 /// Up to here, an fp32 LSE and its rest together give a weight to fp32's precision.

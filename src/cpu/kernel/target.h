@@ -23,6 +23,7 @@
 #include "cpu/isa.h"
 #include "cpu/scratch.h"
 #include "cpu/task.h"
+#include "rules/float8.h"
 #include "rules/total.h"
 
 #define IOATTN_INLINE __attribute__((always_inline))

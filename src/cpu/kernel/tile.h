@@ -14,13 +14,15 @@ struct Tile {
   int kv_head;
   Span queries;
   Span keys;
+  int cache_row = sequence.batch;
   bool has_hidden_blocks = false;
   bool partly_masked = false;
 
   [[nodiscard]] int query_tiles() const { return ceil_div(queries.size(), kQueryTile); }
 
   [[nodiscard]] Tile query_tile(int index) const {
-    return {problem, sequence, head, kv_head, piece_of(queries, index, kQueryTile), keys};
+    return {problem, sequence, head, kv_head, piece_of(queries, index, kQueryTile),
+            keys,    cache_row};
   }
 
   [[nodiscard]] Slice query_rows(const View& view, int columns) const {
@@ -28,9 +30,13 @@ struct Tile {
     return {view, problem.dtype, sequence.batch, head, rows, columns};
   }
 
-  [[nodiscard]] Slice key_rows(const View& view, int columns) const {
-    const Span rows = shifted(keys, sequence.first_key);
-    return {view, problem.dtype, sequence.batch, kv_head, rows, columns};
+  /// Those from key `first` on, as far as they lie in one page.
+  [[nodiscard]] Slice key_rows(const View& view, int columns, int first) const {
+    const rules::Cache& cache = problem.cache;
+    const auto [page, index] = cache.slot(cache_row, sequence.first_key + first);
+    const int end = index + keys.end - first;
+    const Span rows = {.begin = index, .end = cache.paged() ? lesser(end, cache.page_size) : end};
+    return {view, problem.kv_dtype, page, kv_head, rows, columns};
   }
 
   /// What a tensor such as the LSE holds for the tile's query number `i`.
@@ -51,6 +57,18 @@ struct Tile {
     return *view.row<Element>(sequence.batch, sequence.first_query + queries.begin + i, head);
   }
 };
+
+/// Packs a tile's keys or values. One that only fills a pair may lie in no page, and becomes zeros.
+template <class T>
+void pack_keys(const Tile& tile, const View& view, int columns, Matrix<T> to) {
+  int key = greater(tile.keys.begin, tile.sequence.visibility.keys_of(0).begin);
+  clear(to, key - tile.keys.begin);
+  while (key < tile.keys.end) {
+    const Slice run = tile.key_rows(view, columns, key);
+    pack(run, to.from(key - tile.keys.begin));
+    key += run.rows.size();
+  }
+}
 
 /// Calls visit(key, i) for each vector of a tile's buffers, where `i` is its first query.
 template <class T, class Visit>

@@ -71,8 +71,8 @@ void visit_keys(const Call& call, const Tile& column, const BlockCells& cells, i
     tile.has_hidden_blocks = (cells.rows[index].all >> bit & 1) == 0;
     tile.partly_masked = shown == Shown::part;
     if (!std::exchange(packed, true)) {
-      pack(column.key_rows(call.k, call.problem.dim), scratch.k);
-      pack(column.key_rows(call.v, call.problem.v_dim), scratch.v);
+      pack_keys(column, call.k, call.problem.dim, scratch.k);
+      pack_keys(column, call.v, call.problem.v_dim, scratch.v);
       pass.prepare_keys(column);
     }
     pass.step(tile, index, tile.keys.begin - column.keys.begin);
