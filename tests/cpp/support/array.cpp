@@ -39,6 +39,22 @@ struct Half {
 
 Half half_of(DType dtype) { return dtype == DType::float16 ? Half{10, 15} : Half{7, 127}; }
 
+/// e4m3, likewise. It has no infinity, and saturates.
+std::uint8_t encode_float8(double x) {
+  if (std::isnan(x)) return 0x7f;
+  const double size = std::min(std::abs(x), 448.0);
+  const int exponent = std::max(std::ilogb(size), -6);
+  const auto steps = static_cast<int>(std::nearbyint(std::ldexp(size, 3 - exponent)));
+  return (std::signbit(x) ? 0x80 : 0) | (8 * (exponent + 6) + steps);
+}
+
+double decode_float8(std::uint8_t bits) {
+  const int code = bits & 0x7f;
+  if (code == 0x7f) return std::numeric_limits<double>::quiet_NaN();
+  const int field = std::max(code / 8, 1);
+  return (bits >= 0x80 ? -1 : 1) * std::ldexp(code - 8 * (field - 1), field - 10);
+}
+
 template <class T>
 void write(T x, std::byte* to) {
   std::memcpy(to, &x, sizeof x);
@@ -93,6 +109,7 @@ void encode(DType dtype, double x, std::byte* to) {
   if (dtype == DType::int64) return write(static_cast<std::int64_t>(x), to);
   if (dtype == DType::float64) return write(x, to);
   if (dtype == DType::float32) return write(static_cast<float>(x), to);
+  if (dtype == DType::float8_e4m3) return write(encode_float8(x), to);
   write(half_of(dtype).encode(x), to);
 }
 
@@ -102,6 +119,7 @@ double decode(DType dtype, const std::byte* from) {
   if (dtype == DType::int64) return static_cast<double>(read<std::int64_t>(from));
   if (dtype == DType::float64) return read<double>(from);
   if (dtype == DType::float32) return read<float>(from);
+  if (dtype == DType::float8_e4m3) return decode_float8(read<std::uint8_t>(from));
   return half_of(dtype).decode(read<std::uint16_t>(from));
 }
 

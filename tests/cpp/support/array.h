@@ -53,7 +53,7 @@ Array random_array(Shape shape, DType dtype, unsigned seed);
 /// The gap between 1 and the next number.
 double epsilon_of(DType dtype);
 
-/// The nearest number, ties to even.
+/// The nearest number, ties to even. float8_e4m3 saturates.
 double round_to(DType dtype, double x);
 
 void encode(DType dtype, double x, std::byte* to);

@@ -166,13 +166,17 @@ void expect_accurate(const Inputs& inputs, const Results& actual, const Results&
                      3);
   expect_within_rule("dsinks", actual.dsinks, exact.dsinks, plain.dsinks,
                      coarser(inputs, inputs.sinks), 3);
-  if (dtype == accumulator_of(dtype)) {
-    expect_within_rule("lse", actual.lse, exact.lse, plain.lse, dtype, 2);
-  } else {
-    // The LSE is fp32, so scores rounded to 16 bits would be too lax a measure.
-    EXPECT_LE(largest_error(actual.lse, exact.lse),
-              1e-5 * std::max(1.0, largest_finite(exact.lse)));
-  }
+  expect_accurate_lse(actual.lse, exact.lse, plain.lse, exact.lse, dtype);
+}
+
+void expect_accurate_lse(const Array& actual, const Array& exact, const Array& plain,
+                         const Array& of_rounded_inputs, DType dtype) {
+  if (dtype == accumulator_of(dtype))
+    return expect_within_rule("lse", actual, exact, plain, dtype, 2);
+  // The LSE is fp32, so scores rounded to 16 bits would be too lax a measure.
+  EXPECT_LE(largest_error(actual, exact), 2 * largest_error(of_rounded_inputs, exact) +
+                                              1e-5 * std::max(1.0, largest_finite(exact)))
+      << "lse";
 }
 
 int count_not_finite(const Array& array) {

@@ -48,6 +48,10 @@ void expect_within_rule(const char* name, const Array& actual, const Array& exac
                         const Array& plain, DType dtype, double factor);
 void expect_accurate(const Inputs& inputs, const Results& actual);
 void expect_accurate(const Inputs& inputs, const Results& actual, const Results& exact);
+/// `of_rounded_inputs` is the exact LSE once the inputs are rounded to `dtype`. It differs from
+/// `exact` only where the call itself derives an input, as it does a turned query.
+void expect_accurate_lse(const Array& actual, const Array& exact, const Array& plain,
+                         const Array& of_rounded_inputs, DType dtype);
 
 int count_not_finite(const Array& array);
 

@@ -81,7 +81,7 @@ class Reference {
         for (int h = g * heads / kv_heads; h < (g + 1) * heads / kv_heads; ++h) {
           for (int i = 0; i < s.queries; ++i) attend(s, i, h, k, v, dk, dv);
         }
-        for (int j = 0; j < s.keys; ++j) {
+        for (int j = 0; in_.wants_gradients && j < s.keys; ++j) {
           put(dk[j], results_.dk, s.batch, s.first_key + j, g);
           put(dv[j], results_.dv, s.batch, s.first_key + j, g);
         }
@@ -191,7 +191,7 @@ class Reference {
       const Score score = score_of(s, i, h, j, dot(q, k[j]));
       p.push_back(score.value);
       derivatives.push_back(score.derivative);
-      dp.push_back(times(rounded(dot(dout, v[j])), gain));
+      dp.push_back(in_.wants_gradients ? times(rounded(dot(dout, v[j])), gain) : 0);
     }
     // The sink is one more key, whose value is zero.
     p.push_back(sink);
@@ -201,11 +201,12 @@ class Reference {
     dsinks_[h] += rounded(-p.back() * delta);
     for (std::size_t n = 0; n < visible.size(); ++n) {
       const auto& [j, gain] = visible[n];
+      const Real weight = times(p[n], gain);
+      add(weight, v[j], out);
+      if (!in_.wants_gradients) continue;
       const Real dscore = rounded(p[n] * (dp[n] - delta));
       if (in_.bias) dbias_[in_.bias->index(s.number, i, h, j)] += dscore;
       const Real ds = rounded(scale_ * times(dscore, derivatives[n]));
-      const Real weight = times(p[n], gain);
-      add(weight, v[j], out);
       add(weight, dout, dv[j]);
       add(ds, k[j], dq);
       add(ds, q, dk[j]);

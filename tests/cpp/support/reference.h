@@ -44,6 +44,7 @@ struct Inputs {
   DType index_dtype = DType::int32;
   std::optional<Blocks> blocks;
   std::optional<Operand> mask, bias, slopes, sinks;
+  bool wants_gradients = true;  ///< If not, the references compute only out and lse.
   bool wants_dbias = true;
   bool wants_dsinks = true;
 
