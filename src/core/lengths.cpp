@@ -21,7 +21,7 @@ void check_key_counts(const rules::Sequences& sequences) {
 }
 
 void check_offsets(const char* name, const rules::Integers& offsets, int count, int tokens) {
-  for (int i = 0; offsets.given() && i <= count; ++i) {
+  for (int i = 0; i <= count; ++i) {
     if (rules::Sequences::in_order(offsets, i, tokens)) continue;
     reject_entry(name, offsets, i,
                  "offsets must never fall, and must be from 0 to the token count, " +

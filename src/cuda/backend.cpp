@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "cuda/backward.h"
+#include "cuda/decode/plan.h"
 #include "cuda/forward.h"
 #include "cuda/merge.h"
 
@@ -90,11 +91,27 @@ void execute(const Call& call, Workspace workspace, Stream stream) {
 
 }  // namespace
 
-std::size_t workspace_size(const ForwardCall& call) { return measure<ForwardPlan>(call); }
+std::size_t workspace_size(const CacheCall& call) {
+  const Gpu& device = gpu_serving(call.problem);
+  Arena arena;
+  const decode::Plan plan(call, device, target_of(device), arena);
+  return arena.bytes();
+}
+
+std::size_t workspace_size(const ForwardCall& call) {
+  return decode::suits(call.problem) ? workspace_size(CacheCall{call}) : measure<ForwardPlan>(call);
+}
 
 std::size_t workspace_size(const BackwardCall& call) { return measure<BackwardPlan>(call); }
 
+void run(const CacheCall& call, Workspace workspace, Stream stream) {
+  const OpenQueue queue(gpu_serving(call.problem), stream);
+  Arena arena(workspace.data);
+  decode::Plan(call, queue.gpu, queue.target, arena).run(queue);
+}
+
 void run(const ForwardCall& call, Workspace workspace, Stream stream) {
+  if (decode::suits(call.problem)) return run(CacheCall{call}, workspace, stream);
   execute<ForwardPlan>(call, workspace, stream);
 }
 

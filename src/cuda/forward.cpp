@@ -1,7 +1,5 @@
 #include "cuda/forward.h"
 
-#include <utility>
-
 #include "cuda/hopper/tiles.h"
 #include "cuda/mma/tiles.h"
 #include "cuda/options.h"
@@ -32,11 +30,7 @@ ForwardPlan::ForwardPlan(const ForwardCall& call, const Gpu& gpu, const Target& 
   if (geometry.persistent && !has_equal_tiles(problem_) && schedule.tiling.order.size() > blocks)
     schedule.counter = arena.take<int>(1);
 
-  // The kernel takes the maximum before it scales, which needs a rate that is surely positive.
-  if (params_.scores.scale < 1e-30F) {
-    params_.prescale = std::exchange(params_.scores.scale, 1);
-    params_.scores.rate = static_cast<float>(kLog2E);
-  }
+  params_.prescale = take_prescale(params_.scores);
   params_.sequences = sequences_with(problem_, key_counts_);
   params_.masks = take_masks(problem_, Side::queries, arena);
   params_.sinks = problem_.sinks;

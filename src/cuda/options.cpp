@@ -1,5 +1,7 @@
 #include "cuda/options.h"
 
+#include <utility>
+
 #include "cuda/copy.h"
 
 namespace ioattn::cuda {
@@ -58,6 +60,12 @@ Weighting weighting_of(const Problem& problem) {
           .dropout = problem.dropout,
           .dropout_gain = static_cast<float>(problem.dropout_gain),
           .group = problem.group()};
+}
+
+float take_prescale(ScoreParams& scores) {
+  if (scores.scale >= 1e-30F) return 1;
+  scores.rate = static_cast<float>(kLog2E);
+  return std::exchange(scores.scale, 1);
 }
 
 rules::SideMasks take_masks(const Problem& problem, Side side, Arena& arena) {

@@ -15,6 +15,10 @@ Operands backward_operands_of(const Problem& problem, int multiple);
 
 Weighting weighting_of(const Problem& problem);
 
+/// A forward kernel takes the maximum before it scales, which needs a rate that is surely positive.
+/// This makes it so, and returns CommonForward::prescale.
+float take_prescale(ScoreParams& scores);
+
 /// The masks as seen from `side`, with room for the dense one's bits.
 rules::SideMasks take_masks(const Problem& problem, Side side, Arena& arena);
 

@@ -33,33 +33,39 @@ bool readable_in_place(const Array& tensor) {
          suits(rows.batch_stride) && suits(rows.row_stride) && suits(rows.head_stride);
 }
 
+bool in_whole_pieces(const Array& tensor) {
+  return readable_in_place(tensor) && padded_columns(tensor) == tensor.columns;
+}
+
+Array take_padded(Array tensor, Arena& arena) {
+  i64 elements = tensor.columns = padded_columns(tensor);
+  const auto next_stride = [&](int extent) {
+    const i64 stride = extent > 1 ? elements : 0;
+    elements *= extent;
+    return stride;
+  };
+  tensor.view.column_stride = 1;
+  tensor.view.head_stride = next_stride(tensor.heads);
+  tensor.view.row_stride = next_stride(tensor.rows);
+  tensor.view.batch_stride = next_stride(tensor.batch);
+  tensor.view.data = arena.take<char>(elements * tensor.element_bytes);
+  return tensor;
+}
+
 Array Staging::input(const Array& tensor) {
-  if (readable_in_place(tensor) && (has_tma_ || padded_columns(tensor) == tensor.columns))
-    return tensor;
+  if (has_tma_ ? readable_in_place(tensor) : in_whole_pieces(tensor)) return tensor;
   Array expanded = tensor;
   expanded.view = stage(distinct_part(tensor), false).view;
   return expanded;
 }
 
 Array Staging::output(const Array& tensor) {
-  const bool whole_accesses = padded_columns(tensor) == tensor.columns;
-  return whole_accesses && readable_in_place(tensor) ? tensor : stage(tensor, true);
+  return in_whole_pieces(tensor) ? tensor : stage(tensor, true);
 }
 
 Array Staging::stage(const Array& tensor, bool is_output) {
-  i64 elements = padded_columns(tensor);
-  const auto next_stride = [&](int extent) {
-    const i64 stride = extent > 1 ? elements : 0;
-    elements *= extent;
-    return stride;
-  };
-  Array stand_in = tensor;
-  if (!is_output) stand_in.columns = padded_columns(tensor);
-  stand_in.view.column_stride = 1;
-  stand_in.view.head_stride = next_stride(tensor.heads);
-  stand_in.view.row_stride = next_stride(tensor.rows);
-  stand_in.view.batch_stride = next_stride(tensor.batch);
-  stand_in.view.data = arena_->take<char>(elements * tensor.element_bytes);
+  Array stand_in = take_padded(tensor, *arena_);
+  if (is_output) stand_in.columns = tensor.columns;
   entries_.at(count_++) = {.tensor = tensor, .stand_in = stand_in, .is_output = is_output};
   return stand_in;
 }

@@ -11,6 +11,12 @@ namespace ioattn::cuda {
 
 bool readable_in_place(const Array& tensor);
 
+/// The same, and its rows end on 16 bytes too.
+bool in_whole_pieces(const Array& tensor);
+
+/// One like `tensor` in the workspace, with as many more columns as make it so.
+Array take_padded(Array tensor, Arena& arena);
+
 class Staging {
  public:
   /// Only TMA can end a row of an input within 16 bytes. Otherwise such rows are padded with zeros.

@@ -25,6 +25,13 @@ struct Target {
   int shared_bytes;  ///< The most that one block may have.
   bool has_hopper_family;
 
+  /// How many blocks fit a multiprocessor's shared memory.
+  [[nodiscard]] int blocks_with(int bytes_each) const {
+    // Since Ampere, it sets aside 1 KB for each block.
+    const int reserved = architecture.code_path >= 80 ? 1024 : 0;
+    return (shared_bytes + reserved) / (bytes_each + reserved);
+  }
+
   /// The mma family serves all else.
   [[nodiscard]] bool uses_hopper_family(const Problem& problem) const {
     return has_hopper_family && size_of(problem.dtype) == 2 &&

@@ -6,24 +6,31 @@ namespace ioattn::cuda {
 namespace {
 
 rules::TileOrder checked_order(i64 heads, i64 tiles, int tile_size) {
-  if (heads > rules::kMaxLength / tiles) {
-    throw std::invalid_argument("q and k have too many rows for one call on a GPU: at most " +
-                                std::to_string(rules::kMaxLength) + " tiles of " +
-                                std::to_string(tile_size) + " are allowed; split the batch");
-  }
+  expect_few_tiles(tiles, heads, tile_size);
   return {.heads = static_cast<int>(heads), .tiles = static_cast<int>(tiles)};
 }
 
 }  // namespace
+
+i64 most_tiles(const Problem& problem, int rows, int tile_size) {
+  if (!problem.sequences.packed()) return ceil_div(rows, tile_size);
+  // Each packed sequence that has a row can end on a short tile.
+  return i64{rows / tile_size} + lesser(rows, problem.sequences.size());
+}
+
+void expect_few_tiles(i64 tiles, i64 copies, int tile_size) {
+  if (copies <= rules::kMaxLength / tiles) return;
+  throw std::invalid_argument("q and k have too many rows for one call on a GPU: at most " +
+                              std::to_string(rules::kMaxLength) + " tiles of " +
+                              std::to_string(tile_size) + " are allowed; split the batch");
+}
 
 rules::Tiling take_tiling(const Problem& problem, Side side, int tile_size, Arena& arena) {
   const bool of_keys = side == Side::keys;
   const int heads = of_keys ? problem.kv_heads : problem.heads;
   const int rows = of_keys ? problem.keys : problem.queries;
   const bool packed = problem.sequences.packed();
-  // Each packed sequence that has a row can end on a short tile.
-  const i64 tiles = packed ? i64{rows / tile_size} + lesser(rows, problem.sequences.size())
-                           : ceil_div(rows, tile_size);
+  const i64 tiles = most_tiles(problem, rows, tile_size);
   return {.order = checked_order(i64{problem.batch} * heads, tiles, tile_size),
           .heads = heads,
           .tile_size = tile_size,

@@ -10,6 +10,12 @@ namespace ioattn::cuda {
 
 enum class Side : std::uint8_t { queries, keys };
 
+/// Of one head of one batch entry, whose `rows` may be those of several packed sequences.
+i64 most_tiles(const Problem& problem, int rows, int tile_size);
+
+/// Throws if `copies` of `tiles` are too many to number.
+void expect_few_tiles(i64 tiles, i64 copies, int tile_size);
+
 /// Head by head, each from its first tile to its last. Throws if there are too many to number.
 rules::Tiling take_tiling(const Problem& problem, Side side, int tile_size, Arena& arena);
 

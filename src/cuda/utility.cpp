@@ -9,8 +9,9 @@ KernelSource source_of(const UtilityKernel& kernel) {
   struct Names {
     const char *header, *function, *params;
     Variant variant = Variant::none;
+    const char* scope = "ioattn::cuda";
   };
-  constexpr std::array<Names, 10> kNames = {
+  constexpr std::array<Names, 12> kNames = {
       {{"copy.cuh", "copy", "CopyParams", Variant::number},
        {"dropout_mask.cuh", "dropout_mask", "DropoutMaskParams"},
        {"summary.cuh", "summarize", "rules::MaskSide"},
@@ -20,13 +21,16 @@ KernelSource source_of(const UtilityKernel& kernel) {
        {"reduce.cuh", "reduce", "ReduceParams", Variant::element},
        {"merge.cuh", "upload", "UploadParams"},
        {"merge.cuh", "merge", "MergeParams", Variant::element},
-       {"merge.cuh", "merge_backward", "MergeParams", Variant::element}}};
+       {"merge.cuh", "merge_backward", "MergeParams", Variant::element},
+       {"decode/prepare.cuh", "prepare_decoding", "PrepareParams", Variant::element,
+        "ioattn::cuda::decode"},
+       {"decode/join.cuh", "join_pieces", "Results", Variant::element, "ioattn::cuda::decode"}}};
   const Names& names = kNames.at(static_cast<std::size_t>(kernel.utility));
   std::string argument;
   if (names.variant == Variant::number) argument = std::to_string(kernel.variant);
   if (names.variant == Variant::element) argument = spell(static_cast<Element>(kernel.variant));
   return source_of(Stub{.header = names.header,
-                        .scope = "ioattn::cuda",
+                        .scope = names.scope,
                         .function = names.function,
                         .template_arguments = argument,
                         .params = names.params,
@@ -47,17 +51,20 @@ KernelSource source_of(const SideKernel& kernel) {
                         .architecture = kernel.architecture});
 }
 
+unsigned utility_blocks(i64 threads, const Gpu& gpu) {
+  return lesser(ceil_div<i64>(threads, kUtilityThreads), i64{32} * gpu.multiprocessors);
+}
+
 void launch_utility(Utility utility, i64 threads, const void* params, const Queue& queue,
                     int variant) {
   if (threads == 0) return;
-  const i64 blocks =
-      lesser(ceil_div<i64>(threads, kUtilityThreads), i64{32} * queue.gpu.multiprocessors);
   const UtilityKernel kernel = {
       .utility = utility, .architecture = queue.target.architecture, .variant = variant};
-  launch(
-      kernel_for(queue.gpu, kernel),
-      {.blocks = static_cast<unsigned>(blocks), .threads = kUtilityThreads, .stream = queue.stream},
-      params);
+  launch(kernel_for(queue.gpu, kernel),
+         {.blocks = utility_blocks(threads, queue.gpu),
+          .threads = kUtilityThreads,
+          .stream = queue.stream},
+         params);
 }
 
 }  // namespace ioattn::cuda

@@ -23,13 +23,15 @@ enum class Utility : int {
   reduce,
   upload,
   merge,
-  merge_backward
+  merge_backward,
+  prepare_decoding,
+  join_pieces
 };
 
 struct UtilityKernel {
   Utility utility;
   Architecture architecture;
-  int variant = 0;  ///< The element's bytes for a copy; its Element for a reduction or a merge.
+  int variant = 0;  ///< The element's bytes for a copy; for those that compute, its Element.
 
   bool operator<(const UtilityKernel& other) const { return precedes(*this, other); }
 };
@@ -49,6 +51,9 @@ struct SideKernel {
 
 KernelSource source_of(const UtilityKernel& kernel);
 KernelSource source_of(const SideKernel& kernel);
+
+/// Enough for `threads` threads, or else to fill the GPU.
+unsigned utility_blocks(i64 threads, const Gpu& gpu);
 
 /// With up to `threads` threads, which stride over their work.
 void launch_utility(Utility utility, i64 threads, const void* params, const Queue& queue,

@@ -113,6 +113,21 @@ struct Sequences {
             .visibility = positions.visibility(q.size(), k.size())};
   }
 
+  /// The number of the sequence that has a packed query, if the offsets are in order.
+  [[nodiscard]] IOATTN_FUNCTION int holder_of(int query) const {
+    if (query < query_offsets[0]) return count + 1;
+    int low = 0;
+    for (int high = count; low < high;) {
+      const int middle = high - (high - low) / 2;
+      if (query_offsets[middle] <= query) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return low;
+  }
+
   /// Packed tokens that attend to nothing.
   static IOATTN_RULE Sequence outside(Span queries, Span keys) {
     return {.first_query = queries.begin,
@@ -124,7 +139,7 @@ struct Sequences {
 
   /// Whether offset `i`, from 0 to `count`, lies between the one before and the end of `rows`.
   static IOATTN_FUNCTION bool in_order(const Integers& offsets, int i, int rows) {
-    return (i == 0 ? 0 : offsets[i - 1]) <= offsets[i] && offsets[i] <= rows;
+    return !offsets.given() || ((i == 0 ? 0 : offsets[i - 1]) <= offsets[i] && offsets[i] <= rows);
   }
 
  private:

@@ -23,12 +23,22 @@ IOATTN_DEVICE void store_number(float x, void* data, i64 index = 0) {
   }
 }
 
-/// A slope or a sink, in a call whose inputs are of `kElement`.
+/// In a call whose inputs are of `kElement`.
 template <Element kElement>
-IOATTN_DEVICE float number_of_head(const rules::Broadcast& numbers, int sequence, int head) {
-  const i64 index = numbers.offset(sequence, head);
+IOATTN_DEVICE float number_at(const rules::Broadcast& numbers, i64 index) {
   return numbers.is_float32 ? load_number<Element::fp32>(numbers.data, index)
                             : load_number<kElement>(numbers.data, index);
+}
+
+/// A slope or a sink.
+template <Element kElement>
+IOATTN_DEVICE float number_of_head(const rules::Broadcast& numbers, int sequence, int head) {
+  return number_at<kElement>(numbers, numbers.offset(sequence, head));
+}
+
+/// Of an 8-bit cache.
+IOATTN_DEVICE float scale_of_head(const rules::Broadcast& scales, int kv_head) {
+  return scales.on() ? load_number<Element::fp32>(scales.data, scales.offset(0, kv_head)) : 1;
 }
 
 /// A query's entry in a tensor such as the LSE.

@@ -3,15 +3,16 @@
 namespace ioattn::cuda::mma {
 namespace {
 
-std::string spell_method(Method method) { return spell("Method", {static_cast<int>(method)}); }
+std::string spell_method(Method method) {
+  return cuda::spell("mma::Method", {static_cast<int>(method)});
+}
 
 KernelSource instance(const Build& build, const std::string& function, const char* params,
                       const std::string& more_arguments, int threads) {
   return source_of(Stub{.header = "mma/" + function + ".cuh",
                         .scope = "ioattn::cuda::mma",
                         .function = function,
-                        .template_arguments = spell(build.operands) + ", " +
-                                              spell_method(build.method) + more_arguments,
+                        .template_arguments = spell(build) + more_arguments,
                         .params = params,
                         .threads = threads,
                         .takes_all_registers = true,
@@ -20,9 +21,13 @@ KernelSource instance(const Build& build, const std::string& function, const cha
 
 }  // namespace
 
+std::string spell(const Build& build) {
+  return cuda::spell(build.operands) + ", " + spell_method(build.method);
+}
+
 KernelSource source_of(const ForwardKernel& kernel) {
   const ForwardTile& t = kernel.tile;
-  const std::string tile = spell("ForwardTile", {t.width, t.warps, t.bands, t.keys});
+  const std::string tile = cuda::spell("ForwardTile", {t.width, t.warps, t.bands, t.keys});
   return instance(kernel.build, "forward", "ForwardParams", ", " + tile, t.threads());
 }
 
@@ -41,7 +46,7 @@ KernelSource source_of(const PrepareKernel& kernel) {
 KernelSource source_of(const BackwardKernel& kernel) {
   const BackwardTile& t = kernel.tile;
   const std::string tile =
-      spell("BackwardTile", {t.width, t.warps, t.bands, t.keys, t.queries, t.stages});
+      cuda::spell("BackwardTile", {t.width, t.warps, t.bands, t.keys, t.queries, t.stages});
   return instance(kernel.build, "backward", "BackwardParams",
                   ", " + tile + (kernel.ordered != 0 ? ", true" : ", false"), t.threads());
 }

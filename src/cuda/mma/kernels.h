@@ -60,6 +60,9 @@ struct BiasGradientKernel {
   bool operator<(const BiasGradientKernel& other) const { return precedes(*this, other); }
 };
 
+/// As two template arguments.
+std::string spell(const Build& build);
+
 KernelSource source_of(const PrepareKernel& kernel);
 KernelSource source_of(const ForwardKernel& kernel);
 KernelSource source_of(const BackwardKernel& kernel);

@@ -32,16 +32,6 @@ constexpr auto kBackwardTiles =
                                  {.warps = 8, .bands = 1, .keys = 32, .queries = 64},
                                  {.warps = 4, .bands = 1, .keys = 32, .queries = 32}});
 
-Build build_for(const Problem& problem, const Target& target, const Operands& operands) {
-  Method method = Method::halves;
-  // A split operand loses its last bit. Only a score of several terms averages that out.
-  if (problem.dtype == DType::float32)
-    method = problem.allow_tf32 ? Method::tf32 : problem.dim > 4 ? Method::split : Method::scalars;
-  if (target.architecture.code_path < 80 && problem.dtype != DType::float16)
-    method = Method::scalars;
-  return {target.architecture, operands, method};
-}
-
 /// The registers that a thread can spare for its sums and scores.
 int register_budget(const Build& build) {
   const Features& on = build.operands.features;
@@ -57,10 +47,7 @@ class Choice {
   Choice(const Build& build, const Target& target) : build_(build), target_(target) {}
 
   void offer(const Tile& tile, int registers) {
-    // Since Ampere, a multiprocessor sets aside 1 KB for each block.
-    const int reserved = target_.architecture.code_path >= 80 ? 1024 : 0;
-    const int blocks =
-        (target_.shared_bytes + reserved) / (tile.shared_bytes(build_.operands.element) + reserved);
+    const int blocks = target_.blocks_with(tile.shared_bytes(build_.operands.element));
     const bool fills = blocks * tile.warps >= kResidentWarps;
     const bool bands_fit = tile.bands == 1 || build_.method != Method::scalars;
     if (filled_ || blocks == 0 || registers > register_budget(build_) || !bands_fit) return;
@@ -96,6 +83,16 @@ Tile widest_tile(int width, Build& build, const Target& target, OfferAll offer_a
 }
 
 }  // namespace
+
+Build build_for(const Problem& problem, const Target& target, const Operands& operands) {
+  Method method = Method::halves;
+  // A split operand loses its last bit. Only a score of several terms averages that out.
+  if (problem.dtype == DType::float32)
+    method = problem.allow_tf32 ? Method::tf32 : problem.dim > 4 ? Method::split : Method::scalars;
+  if (target.architecture.code_path < 80 && problem.dtype != DType::float16)
+    method = Method::scalars;
+  return {target.architecture, operands, method};
+}
 
 ForwardKernel forward_kernel(const Problem& problem, const Target& target) {
   Build build = build_for(problem, target, operands_of(problem, 16));

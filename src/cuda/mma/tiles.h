@@ -5,6 +5,8 @@
 
 namespace ioattn::cuda::mma {
 
+Build build_for(const Problem& problem, const Target& target, const Operands& operands);
+
 ForwardKernel forward_kernel(const Problem& problem, const Target& target);
 BackwardKernel backward_kernel(const Problem& problem, const Target& target);
 BiasGradientKernel bias_gradient_kernel(const Problem& problem, const Target& target);

@@ -65,6 +65,10 @@ CUfunction load_kernel(const Gpu& gpu, const KernelSource& source) {
 
 void launch(CUfunction kernel, const Launch& shape, const void* params) {
   if (shape.blocks == 0) return;
+  // Older drivers cannot capture such a launch in a graph.
+  const bool early = shape.early && driver().version >= Version{.major = 12, .minor = 3};
+  CUlaunchAttribute attribute = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  attribute.value.programmaticStreamSerializationAllowed = 1;
   const CUlaunchConfig config{.gridDimX = shape.blocks,
                               .gridDimY = 1,
                               .gridDimZ = 1,
@@ -72,7 +76,9 @@ void launch(CUfunction kernel, const Launch& shape, const void* params) {
                               .blockDimY = 1,
                               .blockDimZ = 1,
                               .sharedMemBytes = shape.shared_bytes,
-                              .hStream = shape.stream};
+                              .hStream = shape.stream,
+                              .attrs = &attribute,
+                              .numAttrs = early ? 1U : 0U};
   void* argument = const_cast<void*>(params);
   check(driver().cuLaunchKernelEx(&config, kernel, &argument, nullptr), "launch a kernel");
 }

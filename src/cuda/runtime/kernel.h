@@ -40,6 +40,8 @@ struct Launch {
   unsigned threads = 1;
   unsigned shared_bytes = 0;
   CUstream stream = nullptr;
+  /// From sm_90 on: it may start under the kernel before it, and calls ptx::follow_earlier_kernel.
+  bool early = false;
 };
 
 /// Every kernel takes one parameter, a struct, by value. With no blocks, nothing happens.

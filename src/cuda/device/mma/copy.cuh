@@ -52,6 +52,15 @@ IOATTN_DEVICE void start_copy(char* to, const char* from, bool exists) {
   }
 }
 
+IOATTN_DEVICE void group_copies() {
+  if constexpr (ptx::kCodePath >= 80) ptx::group_copies();
+}
+
+template <int kPending>
+IOATTN_DEVICE void await_copies() {
+  if constexpr (ptx::kCodePath >= 80) ptx::await_copies<kPending>();
+}
+
 /// Waits for the whole block, and all its copies.
 IOATTN_DEVICE void finish_copies() {
   if constexpr (ptx::kCodePath >= 80) ptx::finish_copies();

@@ -16,6 +16,8 @@ IOATTN_DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
 
 IOATTN_DEVICE float infinity() { return from_bits(0x7f800000U); }
 
+IOATTN_DEVICE float nan() { return from_bits(0x7fffffffU); }
+
 IOATTN_DEVICE float exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -98,6 +100,13 @@ IOATTN_DEVICE float unpack(u32 pair, int half) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(static_cast<unsigned short>(pair >> 16 * half)));
     return x;
   }
+}
+
+/// The two e4m3 numbers in the low 16 bits. From sm_89 on.
+IOATTN_DEVICE u32 float8_pair_to_fp16(u32 bytes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(bytes)));
+  return pair;
 }
 
 IOATTN_DEVICE u32 rotate_left(u32 x, u32 bits) {

@@ -30,6 +30,13 @@ IOATTN_DEVICE void arrive_at(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+/// Comes first in a kernel that is launched early. It lets the next such kernel start, and waits
+/// until the one before has ended and its writes are visible.
+IOATTN_DEVICE void follow_earlier_kernel() {
+  if constexpr (kCodePath >= 90)
+    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+}
+
 /// A barrier in shared memory. A phase ends when all arrivals, and all expected bytes, are in.
 class Barrier {
  public:

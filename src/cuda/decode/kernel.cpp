@@ -1,0 +1,62 @@
+#include "cuda/decode/kernel.h"
+
+#include <bit>
+#include <optional>
+#include <stdexcept>
+
+#include "cuda/mma/tiles.h"
+#include "cuda/options.h"
+
+namespace ioattn::cuda::decode {
+namespace {
+
+constexpr int kMostSlots = 6;
+constexpr int kNarrowestSlice = 64;
+
+/// The most warps, then two blocks on a multiprocessor, and then the deepest ring.
+std::optional<Tile> fit(Tile tile, const Operands& operands, const Target& target) {
+  const bool asynchronous = target.architecture.code_path >= 80 && tile.gathers == 0;
+  for (tile.warps = 4; tile.warps > 0; tile.warps /= 2) {
+    for (const int blocks : {2, 1}) {
+      for (tile.slots = asynchronous ? kMostSlots : 1; tile.slots > (asynchronous ? 1 : 0);
+           --tile.slots) {
+        if (target.blocks_with(tile.shared_bytes(operands)) >= blocks) return tile;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Kernel kernel_of(const Problem& problem, const Target& target, bool aligned) {
+  Operands operands = operands_of(problem, 16);
+  // These cost the kernel nothing, so one serves with and without.
+  operands.features.window = operands.features.sinks = operands.features.lse_rest = 0;
+  const mma::Build build = mma::build_for(problem, target, operands);
+  const int widest = lesser(operands.v_dim, build.method == mma::Method::halves ? 256 : 128);
+  Tile tile = {.eight_bits = problem.kv_dtype == DType::float8_e4m3 ? 1 : 0};
+  // Gathering needs the least memory, and so is also the last resort.
+  for (tile.gathers = aligned ? 0 : 1; tile.gathers < 2; ++tile.gathers) {
+    for (tile.width = widest;; tile.width = static_cast<int>(std::bit_ceil<u32>(tile.width) / 2)) {
+      if (const std::optional<Tile> found = fit(tile, operands, target)) return {build, *found};
+      if (tile.width <= kNarrowestSlice) break;
+    }
+  }
+  throw std::runtime_error("the GPU has too little shared memory");
+}
+
+KernelSource source_of(const Kernel& kernel) {
+  const Tile& t = kernel.tile;
+  const std::string tile = spell("Tile", {t.warps, t.width, t.slots, t.eight_bits, t.gathers});
+  return source_of(Stub{.header = "decode/attend.cuh",
+                        .scope = "ioattn::cuda::decode",
+                        .function = "attend",
+                        .template_arguments = spell(kernel.build) + ", " + tile,
+                        .params = "AttendParams",
+                        .threads = t.threads(),
+                        .takes_all_registers = true,
+                        .architecture = kernel.build.architecture});
+}
+
+}  // namespace ioattn::cuda::decode

@@ -1,0 +1,22 @@
+// The decoding kernel's configuration: all that goes into a compile, and so into the cache key.
+#pragma once
+
+#include "cuda/device/decode/params.h"
+#include "cuda/mma/kernels.h"
+
+namespace ioattn::cuda::decode {
+
+struct Kernel {
+  mma::Build build;
+  Tile tile;
+
+  bool operator<(const Kernel& other) const { return precedes(*this, other); }
+};
+
+/// `aligned` tells whether the keys and the values can be moved 16 bytes at a time. No length
+/// enters the choice.
+Kernel kernel_of(const Problem& problem, const Target& target, bool aligned);
+
+KernelSource source_of(const Kernel& kernel);
+
+}  // namespace ioattn::cuda::decode

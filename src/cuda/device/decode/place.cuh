@@ -1,0 +1,51 @@
+// A block's job, and what its rows and keys are.
+#pragma once
+
+#include "cuda/device/decode/params.h"
+#include "cuda/device/ptx/basic.cuh"
+
+namespace ioattn::cuda::decode {
+
+struct Row {
+  int query;
+  int head;
+};
+
+/// KV heads are adjacent among the blocks, as they usually are in memory.
+struct Place : Job {
+  int kv_head;
+  int first_column;  ///< Of the values.
+  int group;
+  rules::Span rows;
+
+  IOATTN_DEVICE explicit Place(const Results& p)
+      : Job(p.jobs[blockIdx.x / (p.kv_heads * p.slices)]),
+        kv_head(static_cast<int>(blockIdx.x / p.slices % p.kv_heads)),
+        first_column(static_cast<int>(blockIdx.x % p.slices) * p.width),
+        group(p.group) {
+    if (pieces == 0) return;
+    rows = rules::tile_span(tile, p.tile_size);
+    rows.end = lesser(rows.end, sequence.visibility.queries * group);
+  }
+
+  /// Those past the tile's last row stand for that one.
+  [[nodiscard]] IOATTN_DEVICE Row row(int index) const {
+    const int number = lesser(rows.begin + index, rows.end - 1);
+    return {.query = number / group, .head = kv_head * group + number % group};
+  }
+
+  /// Those of the piece that any row sees. Pieces meet at multiples of `step`.
+  [[nodiscard]] IOATTN_DEVICE rules::Span keys(int step) const {
+    const rules::Span queries = {rows.begin / group, ceil_div(rows.end, group)};
+    const rules::Span seen = sequence.visibility.keys_of_any(queries);
+    const rules::Span steps = rules::tiles_of(seen, step);
+    const int each = steps.size() / pieces;
+    const int longer = steps.size() % pieces;
+    const auto edge = [&](int i) {
+      return clamped((steps.begin + i * each + lesser(i, longer)) * step, seen.begin, seen.end);
+    };
+    return {edge(piece), edge(piece + 1)};
+  }
+};
+
+}  // namespace ioattn::cuda::decode

@@ -1,0 +1,114 @@
+// The options, for a warp whose rows belong to several heads. Each thread reads what its own scores
+// need of a mask or a bias.
+#pragma once
+
+#include "cuda/device/decode/place.cuh"
+#include "cuda/device/scores.cuh"
+
+namespace ioattn::cuda::decode {
+
+template <Operands kOps, Tile kTile>
+class WarpRows {
+ public:
+  IOATTN_DEVICE WarpRows(const AttendParams& p, const Place& place, int first)
+      : p_(p), sequence_(place.sequence) {
+    if constexpr (kTile.eight_bits != 0) k_scale_ = scale_of_head(p.k_scale, place.kv_head);
+    if constexpr (kOn.dropout != 0) seed_ = rules::DropoutKey::of(p.dropout.seed);
+    IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
+      rows_[r] = place.row(first + thread_row(r));
+      seen_[r] = sequence_.visibility.keys_of(rows_[r].query);
+      if constexpr (kOn.alibi != 0) {
+        slopes_[r] = number_of_head<kElement>(p.scores.slopes, sequence_.number, rows_[r].head) *
+                     p.scores.inverse_scale;
+      }
+    }
+  }
+
+  /// Turns the products with the keys from `first_key` on into ScoreParams' x, or -inf if hidden.
+  template <int kKeys>
+  IOATTN_DEVICE void score(Accumulator<kKeys>& scores, int first_key) const {
+    const int own = first_key + thread_column();
+    scores.for_each([&](float& x, int r, int c) {
+      x = changed(kTile.eight_bits != 0 ? x * k_scale_ : x, r, own, column_offset(c));
+    });
+    const bool regular = p_.prescale == 1 && greater(seen_[0].begin, seen_[1].begin) <= first_key &&
+                         first_key + kKeys <= lesser(seen_[0].end, seen_[1].end);
+    if (!kOn.skips_cells() && !ptx::any_lane(!regular)) return;
+    scores.for_each([&](float& x, int r, int c) {
+      x = visible(r, own + column_offset(c)) ? x * p_.prescale : -ptx::infinity();
+    });
+  }
+
+  template <int kKeys>
+  IOATTN_DEVICE void drop(Accumulator<kKeys>& weights, int first_key) const {
+    if constexpr (kOn.dropout != 0) {
+      u32 patches[2] = {};
+      weights.for_each([&](float& x, int r, int c) {
+        const auto [query, head] = rows_[r];
+        const int key = first_key + thread_column() + column_offset(c);
+        // A thread's four keys among 16 lie in one patch.
+        if (c % 4 == 0)
+          patches[r] = rules::kept_in_patch(p_.dropout, seed_, sequence_.number, head, query, key);
+        if ((patches[r] >> rules::patch_bit(query, key) & 1) == 0) x = 0;
+      });
+    }
+  }
+
+ private:
+  static constexpr Element kElement = kOps.element;
+  static constexpr Features kOn = kOps.features;
+
+  /// With the roundings of ScoreChanges, by which a backward pass rebuilds the score.
+  [[nodiscard]] IOATTN_DEVICE float changed(float x, int r, int own, int offset) const {
+    const ScoreParams& p = p_.scores;
+    const auto with_alibi = [&](float term) {
+      if constexpr (kOn.alibi == 0) return term;
+      const auto alibi =
+          rules::Alibi<float>::at(slopes_[r], p_.positions, sequence_, rows_[r].query, own);
+      return alibi.add_to<Math<kElement>>(term, alibi.corner - static_cast<float>(offset));
+    };
+    if constexpr (kOn.softcap != 0) x = p.softcap.squash<Math<kElement>>(x);
+    if constexpr (kOn.bias != 0) {
+      const i64 index = index_in(p.bias, r, own + offset);
+      const float term =
+          index == kNone ? 0 : load_number<bias_element(kElement, kOn)>(p.bias.data, index);
+      return rules::biased<Math<kElement>>(x, p.factor, with_alibi(term));
+    }
+    return kOn.alibi != 0 ? with_alibi(x * p.factor) : x;
+  }
+
+  [[nodiscard]] IOATTN_DEVICE bool visible(int r, int key) const {
+    bool sees = seen_[r].contains(key);
+    if constexpr (kOn.mask != 0) {
+      const i64 index = index_in(p_.mask, r, key);
+      sees = index != kNone && static_cast<const unsigned char*>(p_.mask.data)[index] != 0;
+    }
+    if constexpr (kOn.block_mask != 0) {
+      const rules::Layout& blocks = p_.blocks;
+      sees = sees && blocks.has_block(sequence_.number, rows_[r].head,
+                                      rows_[r].query / blocks.row_size, key / blocks.column_size);
+    }
+    return sees;
+  }
+
+  /// Strides may be negative, and so may an index.
+  static constexpr i64 kNone = i64{1} << 62;
+
+  /// kNone for a key that the row does not see, or that the tensor does not cover.
+  [[nodiscard]] IOATTN_DEVICE i64 index_in(const rules::Broadcast& tensor, int r, int key) const {
+    const auto [query, head] = rows_[r];
+    const bool inside = seen_[r].contains(key) && query < tensor.rows_within(rules::kMaxLength) &&
+                        key < tensor.columns_within(rules::kMaxLength);
+    return inside ? tensor.offset(sequence_.number, head, query, key) : kNone;
+  }
+
+  const AttendParams& p_;
+  const rules::Sequence& sequence_;
+  Row rows_[2];
+  rules::Span seen_[2];
+  float slopes_[2] = {};
+  float k_scale_ = 1;
+  rules::DropoutKey seed_ = {};
+};
+
+}  // namespace ioattn::cuda::decode

@@ -1,0 +1,198 @@
+// Tiles of keys and of values take turns in one ring in shared memory. Each warp loads 16 of a
+// tile's keys, so warps that also compute on their own keys never wait for one another.
+#pragma once
+
+#include "cuda/device/decode/place.cuh"
+#include "cuda/device/mma/tile.cuh"
+#include "cuda/device/numbers.cuh"
+#include "rules/float8.h"
+
+namespace ioattn::cuda::decode {
+
+/// The 8-bit numbers that fill a Piece. `from` is aligned to as many bytes.
+template <Element kElement>
+IOATTN_DEVICE Piece widened(const char* from) {
+  constexpr int kCount = Piece::kBytes / bytes_of(kElement);
+  struct alignas(kCount) Bytes {
+    u32 words[kCount / 4];
+  };
+  const Bytes bytes = *reinterpret_cast<const Bytes*>(from);
+  Piece halves;
+  float values[kCount];
+  IOATTN_UNROLL for (int i = 0; i < kCount; ++i) {
+    const u32 word = bytes.words[i / 4];
+    if constexpr (ptx::kCodePath >= 90) {
+      if (i % 2 == 0) halves.words[i / 2] = ptx::float8_pair_to_fp16(word >> 8 * (i % 4));
+      values[i] = halves.at<Element::fp16>(i);
+    } else {
+      values[i] = rules::from_float8(word >> 8 * (i % 4));
+    }
+  }
+  return ptx::kCodePath >= 90 && kElement == Element::fp16 ? halves : Piece::of<kElement>(values);
+}
+
+template <Operands kOps, Tile kTile>
+class KeyStream {
+ public:
+  /// Starts to fill the ring. Unless `alone`, every warp will read all of each tile.
+  IOATTN_DEVICE KeyStream(const AttendParams& p, const Place& place, char* memory, bool alone)
+      : p_(p),
+        place_(place),
+        memory_(memory),
+        alone_(alone),
+        keys_(place.keys(kSize)),
+        loading_(keys_.begin / kSize * kSize) {
+    IOATTN_UNROLL for (int slot = 0; slot < kSlots - 1; ++slot)
+      load(slot, slot % 2 != 0);
+  }
+
+  /// The numbers of the tiles that it brings.
+  [[nodiscard]] IOATTN_DEVICE rules::Span tiles() const { return rules::tiles_of(keys_, kSize); }
+
+  /// Whether this thread found a key without a page.
+  [[nodiscard]] IOATTN_DEVICE bool lost_keys() const { return lost_; }
+
+  /// The next tile, which lasts until the next call. The one before is given up.
+  template <bool kValues>
+  IOATTN_DEVICE char* next() {
+    if constexpr (kSlots == 1) {
+      sync();
+      load(0, kValues);
+    }
+    mma::await_copies<greater(kSlots - 2, 0)>();
+    sync();
+    if constexpr (kSlots > 1)
+      load(slot_ == 0 ? kSlots - 1 : slot_ - 1, kValues != (kSlots % 2 == 0));
+    char* tile = memory_ + slot_ * kSlotBytes;
+    slot_ = slot_ == kSlots - 1 ? 0 : slot_ + 1;
+    if constexpr (kTile.widens()) return widen<kValues ? kTile.width : kOps.dim>(tile);
+    return tile;
+  }
+
+ private:
+  static constexpr Element kElement = kOps.element;
+  static constexpr int kSize = kTile.size();
+  static constexpr int kSlots = kTile.slots;
+  static constexpr int kSlotBytes = kTile.slot_bytes(kOps);
+  static constexpr int kStoredBytes = kTile.eight_bits != 0 ? 1 : bytes_of(kElement);
+  /// Eight lanes share a row, so a lane has four.
+  static constexpr int kLaneRows = 4;
+  static constexpr int kRowsAtOnce = kWarpRows / kLaneRows;
+
+  IOATTN_DEVICE void sync() const {
+    if (alone_) {
+      ptx::sync_warp();
+    } else {
+      ptx::sync_block();
+    }
+  }
+
+  [[nodiscard]] static IOATTN_DEVICE int lane_row() {
+    return static_cast<int>(threadIdx.x / 32 * kWarpRows + threadIdx.x % 32 / 8);
+  }
+  [[nodiscard]] static IOATTN_DEVICE int lane_byte() { return ptx::lane() % 8 * Piece::kBytes; }
+
+  /// Where the thread's piece of row `r` lies, from the operand's column `first` on.
+  static IOATTN_DEVICE char* own_piece(char* tile, int r, int first) {
+    // A swizzle repeats every 8 rows, and so takes only whole eights as a constant.
+    return mma::View<kElement, kSize, false>{tile, 0, 0}.at(
+        lane_row() + r % 2 * kRowsAtOnce, lane_byte() / bytes_of(kElement), r / 2 * 8, first);
+  }
+
+  static IOATTN_DEVICE char* own_bytes(char* slot, int r) {
+    return slot + (lane_row() + r * kRowsAtOnce) * kTile.columns(kOps);
+  }
+
+  IOATTN_DEVICE void load(int slot, bool values) {
+    char* to = memory_ + slot * kSlotBytes;
+    if (loading_ < keys_.end && values) {
+      load_rows<kTile.width>(p_.v, place_.first_column, to);
+      loading_ += kSize;
+    } else if (loading_ < keys_.end) {
+      find_slots();
+      load_rows<kOps.dim>(p_.k, 0, to);
+    }
+    mma::group_copies();
+  }
+
+  IOATTN_DEVICE void find_slots() {
+    const rules::CachedSequence& sequence = place_.sequence;
+    IOATTN_UNROLL for (int r = 0; r < kLaneRows; ++r) {
+      const int key = loading_ + lane_row() + r * kRowsAtOnce;
+      // A key that is not wanted asks for one that is, so that the four reads need no branch.
+      const int wanted = clamped(key, keys_.begin, keys_.end - 1);
+      slots_[r] = p_.cache.slot(sequence.row, sequence.first_key + wanted);
+      lost_ |= slots_[r].page < 0;
+      if (key != wanted) slots_[r].page = -1;
+    }
+  }
+
+  /// With zeros for what is not wanted, or lies past the tensor's columns.
+  template <int kColumns>
+  IOATTN_DEVICE void load_rows(const Elements& tensor, int first_column, char* to) const {
+    IOATTN_UNROLL for (int r = 0; r < kLaneRows; ++r) {
+      const auto [page, index] = slots_[r];
+      const auto* from =
+          static_cast<const char*>(tensor.at({page, index, place_.kv_head, first_column}));
+      const int columns = page < 0 ? 0 : tensor.size.column - first_column;
+      if constexpr (kTile.gathers != 0) {
+        gather<kColumns>(from, tensor.column_stride, columns, to, r);
+      } else {
+        IOATTN_UNROLL for (int first = 0; first < kColumns * kStoredBytes;
+                           first += mma::kPanelBytes) {
+          const int byte = first + lane_byte();
+          if (byte >= kColumns * kStoredBytes) continue;
+          char* own =
+              kTile.widens() ? own_bytes(to, r) + byte : own_piece(to, r, first / kStoredBytes);
+          mma::start_copy(own, from + byte, byte < columns * kStoredBytes);
+        }
+      }
+    }
+  }
+
+  template <int kColumns>
+  static IOATTN_DEVICE void gather(const char* from, i64 stride, int columns, char* to, int r) {
+    constexpr int kCount = Piece::kBytes / bytes_of(kElement);
+    IOATTN_NO_UNROLL for (int first = 0; first < kColumns; first += 8 * kCount) {
+      float values[kCount] = {};
+      IOATTN_UNROLL for (int i = 0; i < kCount; ++i) {
+        const int column = first + ptx::lane() % 8 * kCount + i;
+        if (column >= columns) continue;
+        const char* number = from + column * stride;
+        values[i] =
+            kTile.eight_bits != 0 ? rules::from_float8(*number) : load_number<kElement>(number);
+      }
+      Piece::of<kElement>(values).store(own_piece(to, r, first));
+    }
+  }
+
+  template <int kColumns>
+  IOATTN_DEVICE char* widen(char* slot) const {
+    constexpr int kCount = Piece::kBytes / bytes_of(kElement);
+    char* tile = memory_ + kSlots * kSlotBytes;
+    IOATTN_UNROLL for (int first = 0; first < kColumns; first += 8 * kCount) {
+      const int column = first + ptx::lane() % 8 * kCount;
+      if (column >= kColumns) continue;
+      // All are read first, as the compiler cannot tell that a store leaves them alone.
+      Piece pieces[kLaneRows];
+      IOATTN_UNROLL for (int r = 0; r < kLaneRows; ++r)
+        pieces[r] = widened<kElement>(own_bytes(slot, r) + column);
+      IOATTN_UNROLL for (int r = 0; r < kLaneRows; ++r)
+        pieces[r].store(own_piece(tile, r, first));
+    }
+    sync();
+    return tile;
+  }
+
+  const AttendParams& p_;
+  const Place& place_;
+  char* memory_;
+  bool alone_;
+  rules::Span keys_;
+  int loading_;  ///< The first key of the tile that is loaded next.
+  int slot_ = 0;
+  rules::Slot slots_[kLaneRows];
+  bool lost_ = false;
+};
+
+}  // namespace ioattn::cuda::decode
