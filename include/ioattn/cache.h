@@ -21,13 +21,15 @@ struct Rotary {
   bool interleaved = false;
 };
 
-/// A sequence's keys are the positions of its cache row from its start up to its length, and then
-/// its new keys. Masks, the bias and the anchor count from that start.
+/// A sequence's keys are the positions of its cache row from its start to the end of its new keys.
+/// Masks, the bias and the anchor count from that start.
 ///
 /// With Options::cu_seqlens_q, q, out, lse, new_k and new_v are packed and have no batch axis.
-/// Lengths, rows, starts and pages are int32 or int64. On the CPU a bad one, or an append that does
-/// not fit, throws. On a GPU that takes IOATTN_CHECK=1; otherwise that sequence's results are NaN,
-/// and nothing is written outside its own slots.
+///
+/// Lengths, rows, starts and pages are int32 or int64. On the CPU a bad one throws, as do a bad
+/// scale, an append that does not fit and two appends to one slot. On a GPU that takes
+/// IOATTN_CHECK=1. Without it, a sequence with a bad row or start, or that does not fit, writes
+/// nothing and gets NaN. A bad page takes no token and gives NaN to the queries that read it.
 struct CacheTensors {
   ConstTensor q = {};  ///< (batch, queries, heads, dim)
   /// (rows, capacity, kv_heads, dim), or with a page table (pages, page size, kv_heads, dim). It is

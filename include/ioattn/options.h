@@ -81,7 +81,8 @@ struct Options {
   /// changes nothing on other devices, or for other dtypes.
   bool allow_tf32 = false;
   /// For forward_with_cache alone: a sequence's results are bitwise the same whatever else is in
-  /// the batch, wherever its keys lie, and whether or not the queries are packed.
+  /// the batch, wherever its keys lie, and whether or not the queries are packed. Dropout's bits
+  /// still follow the sequence's number.
   bool batch_invariant = false;
 };
 

@@ -1,5 +1,7 @@
 #include "core/lengths.h"
 
+#include <bit>
+#include <cmath>
 #include <cstdlib>
 #include <string>
 #include <string_view>
@@ -41,7 +43,7 @@ void check_coverage(const char* name, const Problem& problem, const Dims& covere
   }
 }
 
-void check_on_host(const Problem& problem) {
+void check_sequences(const Problem& problem) {
   const rules::Sequences& sequences = problem.sequences;
   if (sequences.key_counts.given()) check_key_counts(sequences);
   if (!problem.has_own_lengths()) return;
@@ -59,39 +61,64 @@ void check_on_host(const Problem& problem) {
   }
 }
 
+/// A scale's values, as the integers with their bits.
+rules::Integers bits_of(const rules::Broadcast& scale) { return {scale.data, scale.head_stride}; }
+
+void check_scale(const char* name, const rules::Integers& bits, int count) {
+  for (int i = 0; i < count; ++i) {
+    const auto scale = std::bit_cast<float>(static_cast<int>(bits[i]));
+    if (scale > 0 && std::isfinite(scale)) continue;
+    throw std::invalid_argument(name + (" has " + std::to_string(scale)) + " at index " +
+                                std::to_string(i) + "; a scale must be positive and finite");
+  }
+}
+
 bool checks_requested() {
   const char* value = std::getenv("IOATTN_CHECK");
   return value != nullptr && *value != '\0' && std::string_view(value) != "0";
 }
 
-/// A problem whose integers have been read back from its GPU.
-class HostCopy {
+/// A problem's values in the host's memory. Those of a GPU are read back.
+class HostValues {
  public:
-  HostCopy(const Problem& original, Stream stream) : problem(original), stream_(stream) {
-    rules::Sequences& sequences = problem.sequences;
-    rules::Cache& cache = problem.cache;
+  HostValues(const Problem& problem, Stream stream)
+      : problem_(problem),
+        stream_(stream),
+        k_scale_(bits_of(problem.k_scale)),
+        v_scale_(bits_of(problem.v_scale)) {
+    if (on_cpu(problem.device)) return;
+    rules::Sequences& sequences = problem_.sequences;
+    rules::Cache& cache = problem_.cache;
     for (auto* values : {&sequences.key_counts, &cache.lengths, &cache.rows, &cache.starts})
       fetch(*values, sequences.count);
     fetch(sequences.query_offsets, sequences.count + 1);
     fetch(sequences.key_offsets, sequences.count + 1);
+    fetch(k_scale_, problem.k_scale.heads);
+    fetch(v_scale_, problem.v_scale.heads);
     if (!cache.paged()) return;
     const int entries = ceil_div(sequences.keys, cache.page_size);
     fetch(cache.pages, entries, cache.row_count, cache.table_stride);
     cache.table_stride = entries;
   }
 
-  Problem problem;
+  void check() const {
+    check_sequences(problem_);
+    check_scale("k_scale", k_scale_, problem_.k_scale.heads);
+    check_scale("v_scale", v_scale_, problem_.v_scale.heads);
+  }
 
  private:
   void fetch(rules::Integers& values, int count, int rows = 1, i64 row_stride = 0) {
     if (!values.given() || count == 0 || rows == 0) return;
     if constexpr (kWithCuda) {
-      copies_.push_back(cuda::read_back(values, count, rows, row_stride, problem.device, stream_));
+      copies_.push_back(cuda::read_back(values, count, rows, row_stride, problem_.device, stream_));
       values = {.data = copies_.back().data(), .stride = 1, .wide = true};
     }
   }
 
+  Problem problem_;
   Stream stream_;
+  rules::Integers k_scale_, v_scale_;
   std::vector<std::vector<i64>> copies_;
 };
 
@@ -104,8 +131,7 @@ void reject_entry(const char* name, const rules::Integers& values, int i,
 }
 
 void check_lengths(const Problem& problem, Stream stream) {
-  if (on_cpu(problem.device)) return check_on_host(problem);
-  if (checks_requested()) check_on_host(HostCopy(problem, stream).problem);
+  if (on_cpu(problem.device) || checks_requested()) HostValues(problem, stream).check();
 }
 
 }  // namespace ioattn

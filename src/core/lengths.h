@@ -1,4 +1,4 @@
-// Validates the values of lengths and offsets.
+// Validates the values of lengths and offsets, and of what describes a cache.
 #pragma once
 
 #include <string>

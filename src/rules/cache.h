@@ -57,8 +57,8 @@ struct Cache {
     const i64 start = starts.given() ? starts[i] : 0;
     const int added = new_tokens_of(sequences, i);
     if (length < 0) return found;
-    if (rotary.on() && length > rotary.cos.rows - rotary.rows_taken(added, queries.size()))
-      found.fault = Fault::rotary;
+    const int turned = rotary.on() ? rotary.rows_taken(added, queries.size()) : 0;
+    if (turned > 0 && length > rotary.cos.rows - turned) found.fault = Fault::rotary;
     if (length > sequences.keys - added) found.fault = Fault::overflow;
     if (start < 0) found.fault = Fault::start;
     if (row < 0 || row >= row_count) found.fault = Fault::row;
