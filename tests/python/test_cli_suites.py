@@ -12,7 +12,7 @@ import ioattn
 from ioattn.cli import flex, main
 from ioattn.cli.contest import contest
 from ioattn.cli.results import Results
-from ioattn.cli.suites import Selection, dropout, load_suite, packed, sparse, suite_names
+from ioattn.cli.suites import Selection, decode, dropout, load_suite, packed, sparse, suite_names
 
 CPU = torch.device("cpu")
 
@@ -52,6 +52,35 @@ def test_suite_checks_and_times_every_contender(tmp_path, capsys, suite, length,
             assert outcome.ms, outcome.reason
             assert 0 < max(outcome.errors.values()) < 1e-5
     assert [text for text in summaries if text not in printed] == []
+
+
+def test_decode_shows_microseconds_and_bandwidth(tmp_path, capsys):
+    flags = ["--suite", "decode", "--device", "cpu", "--dims", "8", "--lengths", "1000"]
+    status = main(["bench", *flags, "--output", str(tmp_path)])
+    printed = capsys.readouterr().out
+    assert status == 0, printed
+    assert re.search(r"Forward, us\n.*vs SDPA +vs contiguous +GB/s", printed, re.DOTALL)
+    results = Results.load(tmp_path / "decode.json")
+    assert [cell.case["cache"] for cell in results.cells] == ["contiguous", "paged", "e4m3", "none"]
+    for cell in results.cells:
+        ours, sdpa = cell.outcomes["ioattn"], cell.outcomes["SDPA"]
+        assert all(0 < outcome.errors["out"] < 1e-5 for outcome in cell.outcomes.values())
+        assert ours.read_bytes == 2 * 4 * 1000 * 8 * 8 * (1 if cell.case["cache"] == "e4m3" else 4)
+        assert results.figure(cell, "ioattn") == pytest.approx(1000 * ours.ms)
+        assert results.speedup(cell, "SDPA") == pytest.approx(sdpa.ms / ours.ms)
+    assert main(["bench", *flags, "--passes", "backward"]) == 2
+
+
+@pytest.mark.parametrize(("cache", "option"), [("paged", "page_table"), ("e4m3", "v_scale")])
+def test_decode_catches_a_misread_cache(monkeypatch, cache, option):
+    right = ioattn.attention_with_cache
+
+    def careless(*arguments, **options):
+        return right(*arguments, **options | {option: options[option].flip(0)})
+
+    monkeypatch.setattr(ioattn, "attention_with_cache", careless)
+    contenders = decode.contenders((2, 40, 2, 8), cache, torch.bfloat16, CPU)
+    assert contest(lambda: contenders, ["ioattn"], "forward", CPU)["ioattn"].status == "wrong"
 
 
 @pytest.mark.parametrize(

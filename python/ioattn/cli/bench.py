@@ -18,7 +18,7 @@ from ioattn.cli.contest import contest
 from ioattn.cli.errors import DeviceFaultError, UsageError
 from ioattn.cli.measure import PASS_WORK
 from ioattn.cli.peers import FA3_MODULE
-from ioattn.cli.results import MS, OURS, Cell, Results, describe
+from ioattn.cli.results import OURS, Cell, Results, describe
 from ioattn.cli.suites import Selection, Suite, load_suite, suite_names
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(PASS_WORK),
         metavar="PASS",
         help="any of %(choices)s "
-        "(default: the first two; for dropout, all, and on the CPU the last)",
+        "(default: the first two; for dropout, all, and on the CPU the last; for decode, forward)",
     )
     add("--dims", nargs="+", type=_at_least(1), metavar="DIM", help="head dims")
     add("--lengths", nargs="+", type=_at_least(2), metavar="LENGTH", help="sequence lengths")
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     # Some containers turn TF32 on, which would slacken the check and speed up the peers.
     torch.set_float32_matmul_precision("highest")
     dims, lengths = _unique(args.dims), _unique(args.lengths)
-    selection = Selection(device, DTYPES.get(args.dtype), dims, lengths, args.causal)
+    selection = Selection(device, DTYPES.get(args.dtype), dims, lengths, args.causal, args.passes)
     suites = {name: load_suite(name, selection) for name in args.suite}
     _require_known_peers(suites, args.peers, device)
     plans = {name: _plan(name, suite, args, device) for name, suite in suites.items()}
@@ -116,7 +116,7 @@ def _plan(name: str, suite: Suite, args: argparse.Namespace, device: torch.devic
         device=machine.device_name(device),
         versions=machine.versions(device),
         command=" ".join([*machine.override(device.type), shlex.join(_command([name], args))]),
-        unit=MS if suite.times else rate,
+        unit=suite.time_unit or rate,
         work_per_unit=work_per_unit,
         peers=peers,
         absent=absent,
@@ -153,7 +153,7 @@ def _run_cells(
                 if device.type == "cpu":  # Each time, so that a busy moment cannot lower it.
                     results.peak = max(results.peak, machine.cpu_peak(DTYPES.get(args.dtype)))
                 for name in _passes(suite, args):
-                    outcomes = contest(build, names, name, device, suite.memory)
+                    outcomes = contest(build, names, name, device, suite.memory, suite.calls)
                     results.cells.append(Cell(name, case, outcomes))
                     results.save(path)
                     progress.update()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ioattn.cli.errors import WrongResultError
-from ioattn.cli.measure import Tensors
+from ioattn.cli.measure import Attention, Tensors
 
 SAMPLE_SCORES = {"cuda": 2**29, "cpu": 2**22}  # The sample holds about this many scores,
 PIECE_SCORES = {"cuda": 2**26, "cpu": 2**20}  # of which this many are stored at once.
@@ -131,6 +131,26 @@ class SampledCheck(_Sample):
                     )
             errors[name] = error
         return errors
+
+
+class DecodeCheck(SampledCheck):
+    """The accuracy rule for the output of one query a sequence. The query heads that share a KV
+    head count as that head's queries, so `attend` is unfused attention with no mask."""
+
+    def __init__(self, attend: Attention, q: Tensor, k: Tensor, v: Tensor) -> None:
+        self.kv_heads = k.shape[2]
+        q = self._regroup(q)
+        super().__init__(lambda q, k, v, _: attend(q, k, v), {"q": q, "k": k, "v": v}, q)
+
+    def __call__(self, results: Tensors) -> dict[str, float]:
+        return super().__call__({"out": self._regroup(results["out"])})
+
+    def _regroup(self, tensor: Tensor) -> Tensor:
+        return tensor[:, 0].unflatten(1, (self.kv_heads, -1)).transpose(1, 2)
+
+    def _evaluate(self, plain: Plain, dtype: torch.dtype) -> Tensors:
+        q, k, v = (self._select(name, t).to(dtype) for name, t in self.inputs.items())
+        return {"out": plain(q, k, v, Piece(self.batch, self.head, slice(None))).double()}
 
 
 class NoiseCheck(_Sample):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from ioattn.cli.errors import DeviceFaultError, WrongResultError
-from ioattn.cli.measure import PASS_WORK, ROUNDS, Call, time_round
+from ioattn.cli.measure import CALLS_PER_ROUND, PASS_WORK, ROUNDS, Call, time_round
 from ioattn.cli.results import Outcome
 from ioattn.cli.trial import Contender
 
@@ -19,6 +19,7 @@ def contest(
     pass_name: str,
     device: torch.device,
     memory: bool = False,
+    calls_per_round: int = CALLS_PER_ROUND,
 ) -> dict[str, Outcome]:
     """`build` is called for each name, so that its failure too is an outcome; cache it."""
     outcomes = {name: Outcome() for name in names}
@@ -47,7 +48,7 @@ def contest(
     for round_index in range(ROUNDS + 1):
         for name in list(calls):
             with attempt(name):
-                ms = time_round(calls[name], device)
+                ms = time_round(calls[name], device, calls_per_round)
                 if round_index > 0:
                     outcomes[name].rounds_ms.append(ms)
     return outcomes
@@ -55,11 +56,12 @@ def contest(
 
 def _admit(contender: Contender, pass_name: str, memory: bool) -> tuple[Call, Outcome]:
     """Checks the very call that will be timed, and its twin."""
-    outcome = Outcome(work=contender.trial.work * PASS_WORK[pass_name])
+    trial = contender.trial
+    outcome = Outcome(work=trial.work * PASS_WORK[pass_name], read_bytes=trial.read_bytes)
     if twin := contender.twin:
         outcome.errors |= twin.trial.check(twin.bind(pass_name)())
     call = contender.bind(pass_name)
-    outcome.errors |= contender.trial.check(call())
+    outcome.errors |= trial.check(call())
     if memory:
         outcome.peak_bytes = contender.peak_bytes(pass_name)
     return call, outcome

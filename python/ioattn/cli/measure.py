@@ -40,7 +40,7 @@ def bind_pass(name: str, attend: Attention, inputs: Tensors, grad: torch.Tensor)
     return (lambda: gradients(out, retain_graph=True)) if name == "backward" else both
 
 
-def time_round(call: Call, device: torch.device) -> float:
+def time_round(call: Call, device: torch.device, calls: int = CALLS_PER_ROUND) -> float:
     """Milliseconds a call. On a GPU, device time: the calls are queued behind an idle kernel."""
     if device.type == "cpu":
         began = time.perf_counter()
@@ -52,12 +52,12 @@ def time_round(call: Call, device: torch.device) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
         torch.cuda._sleep(patience * IDLE_CYCLES)  # type: ignore[no-untyped-call]
         start.record()
-        for _ in range(CALLS_PER_ROUND):
+        for _ in range(calls):
             call()
         end.record()
         queued_in_time = not start.query()  # type: ignore[no-untyped-call]
         end.synchronize()
-        ms: float = start.elapsed_time(end) / CALLS_PER_ROUND
+        ms: float = start.elapsed_time(end) / calls
         if queued_in_time:
             return ms
     raise RuntimeError("it synchronises with the GPU, so its launch cost cannot be hidden")

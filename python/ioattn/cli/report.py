@@ -73,6 +73,9 @@ def _row(results: Results, cell: Cell) -> dict[str, str]:
     for rival in [name for name in results.versus if name in results.rivals] or results.peers[:1]:
         ratio = results.speedup(cell, rival)
         row[f"vs {rival}"] = f"{ratio:.2f}x" if ratio else "-"
+    if any(each.outcomes["ioattn"].read_bytes for each in results.cells):
+        ours = cell.outcomes["ioattn"]
+        row["GB/s"] = format_figure(ours.read_bytes / ours.ms / 1e6) if ours.ms else "-"
     if results.peak:
         share = results.share_of_peak(cell)
         row["of peak"] = f"{share:.0%}" if share else "-"

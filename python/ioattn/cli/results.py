@@ -13,8 +13,10 @@ Case = dict[str, int | str]
 FASTEST = "the fastest peer"
 DENSE = "dense"  #: ioattn's own dense kernel, where a suite runs it as a yardstick.
 KV_LENGTHS = "kv_lengths"  #: Likewise, ioattn given lengths in place of a padding mask.
-OURS = ("ioattn", DENSE, KV_LENGTHS)
-MS = "ms"
+CONTIGUOUS = "contiguous"  #: Likewise, ioattn on a plain cache.
+OURS = ("ioattn", DENSE, KV_LENGTHS, CONTIGUOUS)
+MS, US = "ms", "us"
+PER_MS = {MS: 1.0, US: 1e3}  #: The units of time.
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Outcome:
     rounds_ms: list[float] = field(default_factory=list)
     work: float = 0.0  #: The operations of one call.
     peak_bytes: int | None = None
+    read_bytes: int = 0  #: See Trial.read_bytes.
 
     @property
     def ms(self) -> float | None:
@@ -56,7 +59,7 @@ class Results:
     device: str
     versions: dict[str, str]
     command: str
-    unit: str  #: Of the figures: MS, or a rate such as "TFLOP/s".
+    unit: str  #: Of the figures: MS, US, or a rate such as "TFLOP/s".
     work_per_unit: float
     peers: list[str]
     absent: dict[str, str]  #: Why each of these peers could not be loaded.
@@ -89,8 +92,10 @@ class Results:
 
     def figure(self, cell: Cell, contender: str) -> float | None:
         outcome = cell.outcomes[contender]
-        if self.unit == MS or not outcome.ms:
-            return outcome.ms
+        if not outcome.ms:
+            return None
+        if self.unit in PER_MS:
+            return outcome.ms * PER_MS[self.unit]
         return outcome.work / self.work_per_unit / (outcome.ms / 1e3)
 
     def share_of_peak(self, cell: Cell) -> float | None:
@@ -104,7 +109,7 @@ class Results:
         ours = self.figure(cell, "ioattn")
         if not (ours and theirs):
             return None
-        return min(theirs) / ours if self.unit == MS else ours / max(theirs)
+        return min(theirs) / ours if self.unit in PER_MS else ours / max(theirs)
 
     def save(self, path: Path) -> None:
         """Replaces the file in one step, so that a killed run leaves a whole one."""

@@ -21,6 +21,7 @@ class Trial:
     grad: torch.Tensor  #: The gradient of the output.
     check: Callable[[Tensors], dict[str, float]]  #: Returns errors, or raises WrongResultError.
     work: float  #: The operations of the forward pass.
+    read_bytes: int = 0  #: What that pass must read, where memory sets its speed.
 
 
 @dataclass(frozen=True)

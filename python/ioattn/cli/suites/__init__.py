@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ioattn.cli.errors import UsageError
+from ioattn.cli.measure import CALLS_PER_ROUND
 from ioattn.cli.results import Case
 from ioattn.cli.trial import Contender, Shape
 
@@ -47,6 +48,7 @@ class Selection:
     dims: Sequence[int] | None = None
     lengths: Sequence[int] | None = None
     causal: bool | None = None
+    passes: Sequence[str] | None = None
 
     def grid(self, defaults: Mapping[str, Grid]) -> Grid:
         grid = defaults[self.device.type]
@@ -80,7 +82,8 @@ class Suite:
     build: Callable[[Case], dict[str, Contender]]  #: Gives "ioattn" and each of the peers.
     passes: Sequence[str] = ("forward", "backward")
     versus: Sequence[str] = ()  #: Whose ratios the table shows; by default the first peer's.
-    times: bool = False  #: Shows and compares times, not rates.
+    time_unit: str = ""  #: MS or US, to show and compare times in place of rates.
+    calls: int = CALLS_PER_ROUND  #: In each timed round on a GPU.
     memory: bool = False  #: Shows peak memory too.
     enters: Callable[[str, Case], bool] = lambda peer, case: True  #: Whether a peer runs a case.
     notes: Sequence[str] = ()  #: What a reader needs to know of the setting, beyond the title.

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 
 import ioattn
-from ioattn.cli.results import DENSE, Case
+from ioattn.cli.results import DENSE, MS, Case
 from ioattn.cli.suites import Grid, Selection, Suite, dense
 from ioattn.cli.suites.sparse import BLOCK, block_trial
 from ioattn.cli.trial import Contender
@@ -36,6 +36,6 @@ def suite(selection: Selection) -> Suite:
         cases=[{"head dim": dim, "length": n} for dim, n in product(grid.dims, grid.lengths)],
         peers=grid.peers,
         build=build,
-        times=True,
+        time_unit=MS,
         memory=True,
     )

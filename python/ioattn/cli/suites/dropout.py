@@ -13,7 +13,7 @@ import ioattn
 from ioattn.cli import peers
 from ioattn.cli.check import NoiseCheck, Piece, SampledCheck
 from ioattn.cli.measure import PASS_WORK, Attention
-from ioattn.cli.results import FASTEST, Case
+from ioattn.cli.results import FASTEST, MS, Case
 from ioattn.cli.suites import Grid, Selection, Suite
 from ioattn.cli.trial import Contender, Shape, random_trial
 
@@ -43,7 +43,7 @@ def suite(selection: Selection) -> Suite:
         build=build,
         passes=["forward+backward"] if on_cpu else list(PASS_WORK),
         versus=("SDPA" if on_cpu else FASTEST, "unfused"),
-        times=True,
+        time_unit=MS,
     )
 
 
