@@ -1,5 +1,6 @@
 // Attention over a KV cache, and plain attention with as few queries.
 #include <cmath>
+#include <limits>
 #include <utility>
 #include <vector>
 
@@ -195,6 +196,29 @@ TEST_P(CacheUse, SplitKeys) {
         kCausalCall);
 }
 
+TEST_P(CacheUse, SplitKeysWithExtremeScores) {
+  CacheInputs inputs =
+      inputs_of({.lengths = {many_keys()}, .new_tokens = std::nullopt, .heads = 2, .kv_heads = 1},
+                {.scale = 0.125});
+  // The first head's scores lie near -100. One late key takes all of the second head's weight.
+  for (int j = 0; j < many_keys(); ++j) inputs.k(0, j, 0, 0) = -28;
+  inputs.q(0, 0, 0, 0) = 28;
+  inputs.q(0, 0, 0, 1) = 0;
+  inputs.q(0, 0, 1, 1) = inputs.k(0, many_keys() - 9, 0, 1) = 64;
+  check(inputs);
+}
+
+TEST_P(CacheUse, ManySequences) {
+  // More than a block of the GPU has threads. With fewer heads, a sequence would have too few
+  // results for the plain version's largest error to be a measure.
+  CacheSizes sizes = {.heads = 8, .kv_heads = 1, .page_size = 3};
+  for (int s = 0; s < 300; ++s) {
+    sizes.lengths.push_back(s == 289 ? 300 : s % 5 - 1);
+    sizes.packed.push_back(s % 3 == 1 ? 1 + s % 2 : 0);
+  }
+  check(sizes, kCausalCall);
+}
+
 TEST_P(CacheUse, PagesBeforeAWindowAreNotRead) {
   for (const auto& [page_size, left] : {std::pair{1, 0}, {3, 20}, {16, 290}}) {
     const int length = left + 75;
@@ -258,7 +282,6 @@ void add_every_operand(Inputs& inputs) {
   inputs.bias = random_bias(shape, inputs.dtype);
   inputs.slopes = random_slopes(shape[0], shape[2]);
   inputs.sinks = random_sinks(shape[2]);
-  add_random_blocks(inputs, 16, 32, 0.8, {shape[0], shape[2]});
 }
 
 constexpr Options kEveryOption = {
@@ -275,7 +298,10 @@ TEST_P(CacheUse, EveryOptionAtOnce) {
                                     .starts = {5, 3, 0}},
                                    kEveryOption);
     add_rotary(inputs, 6, true, dtype());
-    add_operands(inputs, add_every_operand);
+    add_operands(inputs, [](Inputs& like) {
+      add_every_operand(like);
+      add_random_blocks(like, 16, 32, 0.8, {3, 4});
+    });
     check(inputs);
   }
 }
@@ -373,7 +399,7 @@ TEST_P(CacheUse, ACacheThatIsOnlyReadMayBeBroadcast) {
 }
 
 TEST_P(CacheUse, BatchInvariance) {
-  for (const auto& [length, queries] : {std::pair{many_keys() * 3 / 5, 1}, {70, 5}}) {
+  for (const auto& [n, m] : {std::pair{1100, 1}, {on_gpu() ? 1100 : 70, 5}, {60, 37}}) {
     const auto bits = [&](CacheSizes sizes, int place) {
       sizes.kv_heads = 1;
       sizes.seeds = Integers(sizes.lengths.size(), 1);
@@ -384,14 +410,12 @@ TEST_P(CacheUse, BatchInvariance) {
       return std::pair{queries_of(inputs, results.out, place),
                        queries_of(inputs, results.lse, place)};
     };
-    const int n = length;
-    const int m = queries;
     SCOPED_TRACE(n);
     const auto alone = bits({.lengths = {n}, .queries = m}, 0);
     EXPECT_TRUE(bits({.lengths = {n}, .queries = m, .page_size = 3, .spare = 50'000}, 0) == alone)
         << "with pages, and another capacity";
-    Integers crowd(24, 2);
-    crowd[0] = 2 * n;
+    Integers crowd(12, 2);
+    crowd[0] = n + 600;
     crowd[9] = n;
     EXPECT_TRUE(bits({.lengths = crowd, .queries = m, .page_size = 16}, 9) == alone)
         << "in a crowd";
@@ -402,7 +426,8 @@ TEST_P(CacheUse, BatchInvariance) {
 
 IOATTN_TEST_ON(CacheUse, option_backends());
 
-/// A GPU gives these to the kernels that serve a cache, and backward starts from their LSE.
+/// With at most 16 queries and at least 256 keys to a sequence, and no block mask, a GPU's forward
+/// pass takes the kernels that serve a cache. Backward then starts from their LSE.
 using CacheKernelsForFewQueries = OptionTest;
 
 TEST_P(CacheKernelsForFewQueries, Batched) {
@@ -418,15 +443,40 @@ TEST_P(CacheKernelsForFewQueries, KvLengths) {
 }
 
 TEST_P(CacheKernelsForFewQueries, Packed) {
-  check(packed({1, 0, 4, 2}, {400, 30, 3, 0}, kCausalCall, 2, 1));
+  check(packed({1, 0, 4, 2}, {400, 630, 3, 0}, kCausalCall, 2, 1));
 }
 
 TEST_P(CacheKernelsForFewQueries, EveryOptionAtOnce) {
   for (Inputs inputs : {batched({.queries = 3, .keys = 300, .kv_heads = 1}, kEveryOption),
-                        packed({2, 5}, {300, 40}, kEveryOption)}) {
+                        packed({2, 5}, {480, 40}, kEveryOption)}) {
     add_every_operand(inputs);
     check(inputs);
   }
+}
+
+TEST_P(CacheKernelsForFewQueries, RowOfTheLowestBias) {
+  Inputs inputs = batched({.queries = 3, .keys = 600, .heads = 1});
+  inputs.bias = random_bias(scores_shape(inputs));
+  constexpr double kLowest = std::numeric_limits<float>::lowest();
+  for (int j = 0; j < 400; ++j) inputs.bias->values.fill(3, j, kLowest);
+  inputs.bias->values.fill(1, 1, kLowest);
+  check(inputs);
+}
+
+TEST_P(CacheKernelsForFewQueries, ScoresNearOneBillion) {
+  Inputs inputs = random_inputs(dtype(), {.queries = 9, .keys = 600}, {.scale = 0.7});
+  for (Array* array : {&inputs.q, &inputs.k}) {
+    for (double& x : array->values) x *= 8192;
+  }
+  inputs.dout = Array(inputs.dout.shape, 1.0 / 1024);
+  inputs.dlse.reset();
+  const Results results = run(inputs);
+  const Results exact = exact_attention(inputs);
+  expect_within_rule("out", results.out, exact.out, exact.out, dtype(), 0);
+  EXPECT_EQ(count_not_finite(results.dq) + count_not_finite(results.dk), 0);
+  // With a constant dout, dv counts each key's probabilities, and none may exceed 1.
+  for_each_index(exact.dv.shape,
+                 [&](auto... at) { ASSERT_LE(results.dv(at...), exact.dv(at...)); });
 }
 
 // The CPU has no such path, and its one level only shows that the tests are sound.

@@ -158,6 +158,25 @@ TEST_P(CacheValues, ShortRotaryTables) {
   }
 }
 
+TEST_P(CacheValues, ASequenceWithoutTokensNeedsNoRotaryRow) {
+  CacheInputs inputs = inputs_of({.lengths = {3, 46}, .packed = {2, 0}}, {.causal = true});
+  add_rotary(inputs, 4, false, dtype());
+  for (Array* table : {&inputs.rotary->cos, &inputs.rotary->sin}) *table = table->rows(0, 5);
+  const ScopedVariable checks("IOATTN_CHECK", "1");
+  check(inputs);
+}
+
+TEST_P(CacheValues, Scales) {
+  for (const double scale : {0.0, -1.0, kInfinity, kNan}) {
+    CacheInputs inputs = inputs_of({.lengths = {3}, .float8 = true});
+    inputs.k_scale = {1, scale};
+    expect_refused(inputs, "k_scale", "at index 1; a scale must be positive and finite");
+    inputs.k_scale = {};
+    inputs.v_scale = {scale};
+    expect_refused(inputs, "v_scale", "at index 0; a scale must be positive and finite");
+  }
+}
+
 TEST_P(CacheValues, BadPageThatIsRead) {
   for (const std::int64_t page : Integers{-1, 8, 2'000'000'000, kBeyond32Bits + 1}) {
     CacheInputs inputs =
@@ -214,7 +233,15 @@ TEST_P(CacheValues, OperandsCoverTheNewKeys) {
   CacheInputs inputs = three(0);
   inputs.mask = random_mask({1, 2, 1, 47});
   expect_refused(inputs, "mask", "but sequence 1 has (2, 48)");
-  inputs.mask.reset();
+  if (on_gpu()) {
+    // Unchecked, the sequences that it covers are unharmed.
+    const Array out = run_unchecked(inputs).out;
+    inputs.lengths[1] = -1;
+    const Array without = run_unchecked(inputs).out;
+    for (const int s : {0, 2})
+      EXPECT_TRUE(queries_of(inputs, out, s) == queries_of(inputs, without, s));
+  }
+  inputs = three(0);
   inputs.bias = random_bias({1, 2, 1, 47});
   expect_refused(inputs, "bias", "but sequence 1 has (2, 48)");
 }
