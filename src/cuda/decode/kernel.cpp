@@ -52,7 +52,7 @@ KernelSource source_of(const Kernel& kernel) {
   return source_of(Stub{.header = "decode/attend.cuh",
                         .scope = "ioattn::cuda::decode",
                         .function = "attend",
-                        .template_arguments = spell(kernel.build) + ", " + tile,
+                        .template_arguments = template_arguments_of(kernel.build) + ", " + tile,
                         .params = "AttendParams",
                         .threads = t.threads(),
                         .takes_all_registers = true,

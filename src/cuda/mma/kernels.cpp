@@ -3,16 +3,14 @@
 namespace ioattn::cuda::mma {
 namespace {
 
-std::string spell_method(Method method) {
-  return cuda::spell("mma::Method", {static_cast<int>(method)});
-}
+std::string spell_method(Method method) { return spell("mma::Method", {static_cast<int>(method)}); }
 
 KernelSource instance(const Build& build, const std::string& function, const char* params,
                       const std::string& more_arguments, int threads) {
   return source_of(Stub{.header = "mma/" + function + ".cuh",
                         .scope = "ioattn::cuda::mma",
                         .function = function,
-                        .template_arguments = spell(build) + more_arguments,
+                        .template_arguments = template_arguments_of(build) + more_arguments,
                         .params = params,
                         .threads = threads,
                         .takes_all_registers = true,
@@ -21,13 +19,13 @@ KernelSource instance(const Build& build, const std::string& function, const cha
 
 }  // namespace
 
-std::string spell(const Build& build) {
-  return cuda::spell(build.operands) + ", " + spell_method(build.method);
+std::string template_arguments_of(const Build& build) {
+  return spell(build.operands) + ", " + spell_method(build.method);
 }
 
 KernelSource source_of(const ForwardKernel& kernel) {
   const ForwardTile& t = kernel.tile;
-  const std::string tile = cuda::spell("ForwardTile", {t.width, t.warps, t.bands, t.keys});
+  const std::string tile = spell("ForwardTile", {t.width, t.warps, t.bands, t.keys});
   return instance(kernel.build, "forward", "ForwardParams", ", " + tile, t.threads());
 }
 
@@ -46,7 +44,7 @@ KernelSource source_of(const PrepareKernel& kernel) {
 KernelSource source_of(const BackwardKernel& kernel) {
   const BackwardTile& t = kernel.tile;
   const std::string tile =
-      cuda::spell("BackwardTile", {t.width, t.warps, t.bands, t.keys, t.queries, t.stages});
+      spell("BackwardTile", {t.width, t.warps, t.bands, t.keys, t.queries, t.stages});
   return instance(kernel.build, "backward", "BackwardParams",
                   ", " + tile + (kernel.ordered != 0 ? ", true" : ", false"), t.threads());
 }

@@ -60,8 +60,7 @@ struct BiasGradientKernel {
   bool operator<(const BiasGradientKernel& other) const { return precedes(*this, other); }
 };
 
-/// As two template arguments.
-std::string spell(const Build& build);
+std::string template_arguments_of(const Build& build);
 
 KernelSource source_of(const PrepareKernel& kernel);
 KernelSource source_of(const ForwardKernel& kernel);
