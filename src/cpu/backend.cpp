@@ -28,48 +28,71 @@ i64 workers(const Problem& problem, int heads, i64 tasks_per_head, int threads) 
 class ForwardPlan {
  public:
   ForwardPlan(Arena& arena, const Problem& problem, int threads)
-      : block_size_(piece_size(problem.queries, kQueryTile, forward_block_tiles(problem),
+      : problem_(problem),
+        threads_(threads),
+        block_size_(piece_size(problem.queries, kQueryTile, forward_block_tiles(problem),
                                i64{problem.batch} * problem.heads, threads)),
-        split_(arena, problem, forward_part_rows(problem)),
+        // A task that decodes takes a whole group, so the same parts would make fewer tasks.
+        split_(arena, problem, forward_part_rows(problem),
+               problem.queries <= kFewQueries ? lesser(problem.group(), 4) : 1),
         scratch_(
             arena,
             workers(problem, problem.heads,
                     greater(ceil_div(problem.queries, kQueryTile), split_.most_pieces()), threads),
             bytes_of<ForwardScratch>(problem)) {}
 
-  void run(const ForwardCall& call, const Kernels& kernels) const {
-    const Problem& problem = call.problem;
-    if (split_.on()) return run_split_keys(call, kernels);
-    with_workers(scratch_.count(), [&](Worker& worker) {
-      for (int i = 0; i < problem.sequences.size(); ++i) {
-        const CachedSequence sequence = problem.cache.sequence(problem.sequences, i);
-        const Pieces blocks = {.length = sequence.visibility.queries, .size = block_size_};
-        worker.share(problem.heads * blocks.count(), [&](i64 index) {
-          // Under a causal mask the last block is the longest task, so it starts first.
-          const ForwardTask task = {.sequence = sequence,
-                                    .head = static_cast<int>(index / blocks.count()),
-                                    .queries = blocks.from_last(index % blocks.count()),
-                                    .keys = {.begin = 0, .end = sequence.key_rows}};
-          kernels.forward(call, task, scratch_[worker.number()]);
-        });
-      }
-    });
-  }
-
- private:
-  void run_split_keys(const ForwardCall& call, const Kernels& kernels) const {
-    for (const Stage stage : {Stage::part, Stage::join}) {
-      const auto run_task = [&](const Worker& worker, const CachedSequence& sequence, int head,
-                                Span keys, const Parts& parts) {
-        const Span queries = {.begin = 0, .end = sequence.visibility.queries};
-        if (queries.empty()) return;
-        kernels.forward(call, {sequence, head, queries, keys, stage, parts},
-                        scratch_[worker.number()]);
-      };
-      split_.share(stage, scratch_.count(), call.problem.heads, run_task);
+  void run(const ForwardCall& call) const {
+    const Isa& isa = chosen_isa();
+    if (scratch_.count() == 0) return;
+    for (const bool joins : {false, true}) {
+      if (joins && !split_.on()) return;
+      with_workers(scratch_.count(), [&](Worker& worker) {
+        for (int i = 0; i < problem_.sequences.size(); ++i) share(worker, call, isa, i, joins);
+      });
     }
   }
 
+ private:
+  /// The tasks of sequence `i`: those that attend, or those that join their parts.
+  void share(Worker& worker, const ForwardCall& call, const Isa& isa, int i, bool joins) const {
+    const CachedSequence sequence = problem_.cache.sequence(problem_.sequences, i);
+    const int queries = sequence.visibility.queries;
+    const Parts parts = split_.on() ? split_.parts_of(i, sequence) : Parts{};
+    const bool split = parts.count > 1;
+    if (queries == 0 || (joins && !split)) return;
+    const Stage stage = joins ? Stage::join : split ? Stage::part : Stage::whole;
+    const i64 pieces = stage == Stage::part ? parts.count : 1;
+    const Pieces keys = {sequence.key_rows, split ? parts.piece_keys : sequence.key_rows};
+    // The decode kernel's scores differ in their last bits from those that a backward pass would
+    // rebuild. None can follow a call with a cache, or without an LSE.
+    const bool decodes = queries <= kFewQueries && (problem_.cache.on || call.lse.data == nullptr);
+    const Pieces heads = {problem_.heads, decodes ? heads_together(queries, pieces) : 1};
+    const Pieces blocks = {queries, block_size_};
+    const Kernels& kernels =
+        isa.for_pass(problem_.dtype, decodes || problem_.cache.on ? queries : problem_.queries);
+    worker.share(pieces * heads.count() * blocks.count(), [&](i64 index) {
+      // Under a causal mask the last block is the longest task, so it starts first.
+      const ForwardTask task = {.sequence = sequence,
+                                .heads = heads.from_first(index / blocks.count() % heads.count()),
+                                .queries = blocks.from_last(index % blocks.count()),
+                                .keys = keys.from_first(index / blocks.count() / heads.count()),
+                                .decodes = decodes,
+                                .stage = stage,
+                                .parts = parts};
+      kernels.forward(call, task, scratch_[worker.number()]);
+    });
+  }
+
+  /// For a task that decodes: whole groups if they fit, and as many as keep the threads busy.
+  [[nodiscard]] int heads_together(int queries, i64 pieces) const {
+    const int most = kQueryTile / queries;
+    const int group = lesser(problem_.group(), most);
+    return piece_size(problem_.heads, group, most / group, pieces * problem_.sequences.count,
+                      threads_);
+  }
+
+  const Problem& problem_;
+  int threads_;
   int block_size_;
   KeySplit split_;
   Slots scratch_;
@@ -159,17 +182,23 @@ class BackwardPlan {
   }
 
   void run_split_keys(const BackwardCall& call, const Kernels& kernels) const {
+    const int heads = problem_.kv_heads;
     for (const Stage stage : {Stage::part, Stage::join}) {
-      const auto run_task = [&](const Worker& worker, const Sequence& sequence, int kv_head,
-                                Span keys, const Parts& parts) {
-        BackwardTask task = whole(sequence, kv_head);
-        task.keys = keys;
-        task.writes_dkv = stage == Stage::part;
-        task.stage = stage;
-        task.parts = parts;
-        kernels.backward(call, task, scratch_[worker.number()], piece_sums_[worker.number()]);
-      };
-      split_.share(stage, scratch_.count(), problem_.kv_heads, run_task);
+      with_workers(scratch_.count(), [&](Worker& worker) {
+        for (int i = 0; i < problem_.sequences.size(); ++i) {
+          const Sequence sequence = problem_.sequences[i];
+          const Parts parts = split_.parts_of(i, sequence);
+          const Pieces keys = {.length = sequence.key_rows, .size = parts.piece_keys};
+          worker.share(heads * (stage == Stage::part ? keys.count() : 1), [&](i64 index) {
+            BackwardTask task = whole(sequence, index % heads);
+            task.keys = keys.from_first(index / heads);
+            task.writes_dkv = stage == Stage::part;
+            task.stage = stage;
+            task.parts = parts;
+            kernels.backward(call, task, scratch_[worker.number()], piece_sums_[worker.number()]);
+          });
+        }
+      });
     }
   }
 
@@ -235,10 +264,6 @@ Plan plan_within(const Source& source, Workspace workspace) {
   return {arena, source, threads};
 }
 
-const Kernels& kernels_for(const Problem& problem) {
-  return chosen_isa().for_pass(problem.dtype, problem.batch_invariant ? 0 : problem.queries);
-}
-
 void append(const CacheCall& call) {
   const Problem& problem = call.problem;
   const Kernels& kernels = *chosen_isa().kernels;
@@ -272,7 +297,7 @@ std::size_t workspace_size(const BackwardCall& call) {
 std::size_t workspace_size(const MergeCall& /*call*/) { return 0; }
 
 void run(const ForwardCall& call, Workspace workspace) {
-  plan_within<ForwardPlan>(call.problem, workspace).run(call, kernels_for(call.problem));
+  plan_within<ForwardPlan>(call.problem, workspace).run(call);
 }
 
 void run(const CacheCall& call, Workspace workspace) {
@@ -281,7 +306,7 @@ void run(const CacheCall& call, Workspace workspace) {
 }
 
 void run(const BackwardCall& call, Workspace workspace) {
-  const Kernels& kernels = kernels_for(call.problem);
+  const Kernels& kernels = chosen_isa().for_pass(call.problem.dtype, call.problem.queries);
   plan_within<BackwardPlan>(call.problem, workspace).run(call, kernels);
   plan_within<ParameterPlan>(call, workspace).run(call, kernels);
 }

@@ -82,6 +82,28 @@ struct StepScratch {
         squashed_t(take_transposed<T>(arena, problem.changes.softcap != 0 ? kKeyTile : 0)) {}
 };
 
+/// The decode kernel's buffers have a row for each query of each head.
+template <class T>
+struct DecodeRows {
+  Matrix<T> q, scores, out;
+  Matrix<T> fresh;  ///< What one tile of keys adds to `out`.
+  Matrix<T> sums;   ///< A vector, whose lanes add up to the softmax's sum.
+  T* max;
+
+  DecodeRows(Arena& arena, const Problem& problem, int rows)
+      : q(take_rows<T>(arena, rows, problem.dim)),
+        scores(take_rows<T>(arena, rows, kKeyTile)),
+        out(take_rows<T>(arena, rows, problem.v_dim)),
+        fresh(take_rows<T>(arena, rows, problem.v_dim)),
+        sums(take_rows<T>(arena, rows, kPadding)),
+        max(arena.take<T>(rows)) {}
+};
+
+inline int most_decode_rows(const Problem& problem) {
+  if (problem.queries > kFewQueries && !problem.sequences.packed()) return 0;
+  return static_cast<int>(lesser<i64>(i64{problem.heads} * problem.queries, kQueryTile));
+}
+
 template <class T>
 struct ForwardScratch : StepScratch<T> {
   struct Queries {
@@ -96,9 +118,12 @@ struct ForwardScratch : StepScratch<T> {
   Queries tiles[kMaxBlockTiles];
   T* rescale;
   Matrix<T> v_pairs_t;  ///< A row for each channel, for the matrix unit.
+  DecodeRows<T> rows;
 
   ForwardScratch(Arena& arena, const Problem& problem)
-      : StepScratch<T>(arena, problem), rescale(arena.take<T>(kQueryTile)) {
+      : StepScratch<T>(arena, problem),
+        rescale(arena.take<T>(kQueryTile)),
+        rows(arena, problem, most_decode_rows(problem)) {
     if (problem.dtype == DType::bfloat16) {
       v_pairs_t = take_rows<T>(arena, round_up(problem.v_dim, kPadding), kKeyTile / 2);
     }

@@ -15,6 +15,8 @@ using rules::Span;
 
 inline constexpr int kQueryTile = 64;
 inline constexpr int kKeyTile = 64;
+/// Up to this many queries of a sequence may take the decode kernel.
+inline constexpr int kFewQueries = 8;
 
 constexpr Span overlap(Span a, Span b) {
   return {.begin = greater(a.begin, b.begin), .end = lesser(a.end, b.end)};
@@ -48,12 +50,14 @@ struct Parts {
   int count = 0;  ///< For each head.
 };
 
-/// One block, against all keys or one piece of them.
+/// One block, against all keys or one piece of them. Only a task that `decodes` has several heads,
+/// and no more than kQueryTile queries over all of them.
 struct ForwardTask {
   rules::CachedSequence sequence;
-  int head = 0;
+  Span heads;
   Span queries;
   Span keys;
+  bool decodes = false;
   Stage stage = Stage::whole;
   Parts parts;
 };

@@ -27,7 +27,7 @@ class TileDropout {
       : dropout_(dropout),
         seed_(dropout.on() ? rules::DropoutKey::of(dropout.seed) : rules::DropoutKey{}) {}
 
-  void draw(const Tile& tile) {
+  IOATTN_OUTLINE void draw(const Tile& tile) {
     if (!dropout_.on()) return;
     const int first_key = tile.keys.begin / kKeyTile * kKeyTile;
     const int rows = row_of(round_up(tile.keys.end - first_key, 16));
@@ -41,7 +41,7 @@ class TileDropout {
   }
 
   /// Zeroes what was dropped in the tile last drawn.
-  void apply(const Tile& tile, Matrix<T> weights_t) const {
+  IOATTN_OUTLINE void apply(const Tile& tile, Matrix<T> weights_t) const {
     if (!dropout_.on()) return;
     const int queries = tile.queries.size();
     const Span keys = tile.keys;

@@ -103,6 +103,12 @@ inline Vec<T> exp_nonpositive(Vec<T> x) {
   return one[0];
 }
 
+/// What is taken from a score before its exponential.
+template <class T>
+inline Vec<T> shift_of(Vec<T> max) {
+  return max == -kInfinity<T> ? Vec<T>{} : max;
+}
+
 /// Calls use(key, e^exponent(key)) for each key below `keys`, in order.
 template <class T, class Exponent, class Use>
 IOATTN_INLINE inline void for_each_exp(int keys, Exponent exponent, Use use) {

@@ -22,12 +22,22 @@ struct Plain {
 template <class Element, class T>
 using LanesOf = typename VectorOf<Element, kLanes<T> * sizeof(Element)>::Type;
 
+/// Converts each lane to a wider type. On wide vectors GCC's own conversion works by halves, in
+/// four instructions for one.
+template <class To, class From>
+inline To extended(From x) {
+  if constexpr (IOATTN_VECTOR_BYTES == 16) return __builtin_convertvector(x, To);
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) IOATTN_INLINE {
+    return To{x[kLane]...};
+  }(std::make_integer_sequence<int, sizeof x / sizeof x[0]>{});
+}
+
 /// For a small fp32 call, and for an option's tensor beside fp64 inputs.
 struct Float32InDouble {
   using Element = float;
   using Stored = LanesOf<float, double>;
 
-  static Vec<double> widen(Stored x) { return __builtin_convertvector(x, Vec<double>); }
+  static Vec<double> widen(Stored x) { return extended<Vec<double>>(x); }
   static Stored narrow(Vec<double> x) { return __builtin_convertvector(x, Stored); }
 };
 
@@ -55,9 +65,7 @@ struct BFloat16 {
   using Element = std::uint16_t;
   using Stored = HalfWords;
 
-  static Vec<float> widen(Stored x) {
-    return bits_as<Vec<float>>(__builtin_convertvector(x, Words) << 16);
-  }
+  static Vec<float> widen(Stored x) { return bits_as<Vec<float>>(extended<Words>(x) << 16); }
 
   static Stored narrow(Vec<float> x) {
     const auto bits = bits_as<Words>(x);
@@ -124,8 +132,7 @@ struct Float8 {
     if constexpr (std::is_same_v<T, float>) {
       // Moved into a half, the fields give 2^-8 of the number. Bit 14 then repeats the sign, and
       // must be set for NaN alone, whose ones carry into it.
-      const auto moved = bits_as<HalfWords>(__builtin_convertvector(x, LanesOf<std::int16_t, T>))
-                         << 7;
+      const auto moved = bits_as<HalfWords>(extended<LanesOf<std::int16_t, T>>(x)) << 7;
       return Float16::widen(moved ^ ((moved + 0x80) & 0x4000)) * 256;
     } else {
       Vec<T> numbers{};

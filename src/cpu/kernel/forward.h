@@ -1,11 +1,7 @@
 // The forward pass of one block of queries: an online softmax over the tiles of keys.
 #pragma once
 
-#include "cpu/kernel/dropout.h"
-#include "cpu/kernel/exp.h"
-#include "cpu/kernel/scores.h"
-#include "cpu/kernel/tokens.h"
-#include "cpu/kernel/walk.h"
+#include "cpu/kernel/decode.h"
 
 namespace ioattn::cpu::IOATTN_ISA {
 
@@ -20,17 +16,14 @@ class Forward {
         dropout_(problem_.dropout) {}
 
   void run() {
-    const int kv_head = task_.head / problem_.group();
-    const Tile block = {problem_,      task_.sequence, task_.head,        kv_head,
-                        task_.queries, task_.keys,     task_.sequence.row};
-    for (int i = 0; i < block.query_tiles(); ++i) start(block.query_tile(i), scratch_.tiles[i]);
-    if (task_.stage == Stage::join) {
-      for (int i = 0; i < task_.parts.count; ++i) join_part(i, scratch_.tiles[0]);
-    } else {
-      for_each_tile(call_, block, scratch_, *this);
+    if (task_.stage == Stage::join) return join();
+    if constexpr (kTerms == 1) {
+      if (task_.decodes) return decode();
     }
-    if (task_.stage == Stage::part) return leave_part(scratch_.tiles[0]);
-    for (int i = 0; i < block.query_tiles(); ++i) finish(block.query_tile(i), scratch_.tiles[i]);
+    const Tile block = block_of(problem_, task_, task_.heads.begin);
+    for (int i = 0; i < block.query_tiles(); ++i) start(block.query_tile(i), scratch_.tiles[i]);
+    for_each_tile(call_, block, scratch_, *this);
+    for (int i = 0; i < block.query_tiles(); ++i) conclude(block.query_tile(i), scratch_.tiles[i]);
   }
 
   void prepare_keys(const Tile& tile) {
@@ -61,6 +54,26 @@ class Forward {
   /// As narrow as a product runs at full speed, and as dropout's patches allow.
   static constexpr int kStrip = greater(kPatchVectors * kLanes<T>, 16);
 
+  void decode() {
+    Decode<T> rows(call_, task_, scratch_, dropout_);
+    rows.run();
+    for (int head = task_.heads.begin; head < task_.heads.end; ++head) {
+      reset(scratch_.tiles[0]);
+      rows.hand_over(head, scratch_.tiles[0]);
+      conclude(block_of(problem_, task_, head), scratch_.tiles[0]);
+    }
+  }
+
+  void join() {
+    const Queries& queries = scratch_.tiles[0];
+    for (int head = task_.heads.begin; head < task_.heads.end; ++head) {
+      reset(queries);
+      for (int i = 0; i < task_.parts.count; ++i)
+        join_part(part_at<T>(task_.parts, head, i), queries);
+      finish(block_of(problem_, task_, head), queries);
+    }
+  }
+
   void attend(const Tile& tile, const Queries& queries, int first_key) {
     compute_scores(tile, scratch_.k.from(first_key), queries.q_t, scratch_);
     round_scores<T>(tile, scratch_.scores_t, kHugeScore);
@@ -88,6 +101,10 @@ class Forward {
     pack_queries(call_, task_.sequence, tile, scratch_.staging);
     transpose_queries(scratch_.staging, tile.queries.size(), problem_.dim, queries.q_t);
     pair_rows(queries.q_t, problem_.dim, tile.queries.size());
+    reset(queries);
+  }
+
+  void reset(const Queries& queries) {
     clear(queries.out_t, round_up(problem_.v_dim, kLanes<T>));
     for (int i = 0; i < kQueryTile; i += kLanes<T>) {
       store(queries.max + i, splat(-kInfinity<T>));
@@ -108,9 +125,6 @@ class Forward {
     return larger(larger(larger(chains[0], chains[1]), larger(chains[2], chains[3])), max);
   }
 
-  /// What is taken from a score before its exponential.
-  static Vec<T> shift_of(Vec<T> max) { return max == -kInfinity<T> ? Vec<T>{} : max; }
-
   /// Turns the scores into weights relative to the new maximum, and leaves in `rescale` the factor
   /// that brings earlier sums to it.
   void update_softmax(const Tile& tile, const Queries& queries) {
@@ -119,7 +133,7 @@ class Forward {
       const Matrix<T> scores_t = scratch_.scores_t.from(0, i);
       const Vec<T> old_max = load(queries.max + i);
       const Vec<T> max = column_max(scores_t, keys, old_max);
-      const Vec<T> shift = shift_of(max);
+      const Vec<T> shift = shift_of<T>(max);
       Vec<T> sum{};
       const auto exponent = [&](int key) { return load(scores_t[key]) - shift; };
       for_each_exp<T>(keys, exponent, [&](int key, Vec<T> weight) {
@@ -133,23 +147,24 @@ class Forward {
     }
   }
 
-  void leave_part(const Queries& queries) {
+  /// Finishes a tile, or leaves its part.
+  void conclude(const Tile& tile, const Queries& queries) {
+    if (task_.stage == Stage::whole) return finish(tile, queries);
     const Matrix<T> part =
-        part_at<T>(task_.parts, task_.head, task_.keys.begin / task_.parts.piece_keys);
+        part_at<T>(task_.parts, tile.head, task_.keys.begin / task_.parts.piece_keys);
     const int count = task_.queries.size();
     copy(queries.out_t, problem_.v_dim, count, part);
     copy(Matrix<T>{.data = queries.max}, 1, count, part.from(problem_.v_dim));
     copy(Matrix<T>{.data = queries.sum}, 1, count, part.from(problem_.v_dim + 1));
   }
 
-  void join_part(int piece, const Queries& queries) {
-    const Matrix<T> part = part_at<T>(task_.parts, task_.head, piece);
+  void join_part(Matrix<T> part, const Queries& queries) {
     for (int i = 0; i < task_.queries.size(); i += kLanes<T>) {
       const Vec<T> old_max = load(queries.max + i);
       const Vec<T> its_max = load(part[problem_.v_dim] + i);
       const Vec<T> max = larger(old_max, its_max);
-      const Vec<T> rescale = exp_nonpositive<T>(old_max - shift_of(max));
-      const Vec<T> weight = exp_nonpositive<T>(its_max - shift_of(max));
+      const Vec<T> rescale = exp_nonpositive<T>(old_max - shift_of<T>(max));
+      const Vec<T> weight = exp_nonpositive<T>(its_max - shift_of<T>(max));
       const auto join = [&](T* total, const T* more) {
         store(total + i, mul_add(load(total + i), rescale, load(more + i) * weight));
       };

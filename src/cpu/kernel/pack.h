@@ -1,4 +1,4 @@
-// Moves tiles between the caller's tensors and scratch. Nothing else knows a dtype or a stride.
+// Moves tiles between the caller's tensors and scratch.
 #pragma once
 
 #include "cpu/kernel/formats.h"
@@ -58,14 +58,14 @@ void unpack_as(Matrix<T> from, T scale, const Slice& to) {
 
 /// Converts to T, and pads each row with zeros to whole vectors.
 template <class T>
-void pack(const Slice& from, Matrix<T> to) {
+IOATTN_OUTLINE void pack(const Slice& from, Matrix<T> to) {
   if (from.dtype == DType::boolean) return pack_as<Boolean<T>>(from, to);
   with_format<T>(from.dtype, [&]<class Format>(Format) { pack_as<Format>(from, to); });
 }
 
 /// to = scale * from
 template <class T>
-void unpack(Matrix<T> from, T scale, const Slice& to) {
+IOATTN_OUTLINE void unpack(Matrix<T> from, T scale, const Slice& to) {
   if constexpr (std::is_same_v<T, float>) {
     if (to.dtype == DType::float16) return unpack_as<Float16>(from, scale, to);
     if (to.dtype == DType::bfloat16) return unpack_as<BFloat16>(from, scale, to);
@@ -82,7 +82,7 @@ void clear(Matrix<T> matrix, int rows) {
 
 /// The columns are rounded up to whole vectors.
 template <class T>
-void copy(Matrix<T> from, int rows, int columns, Matrix<T> to) {
+IOATTN_OUTLINE void copy(Matrix<T> from, int rows, int columns, Matrix<T> to) {
   for (int i = 0; i < rows; ++i) {
     for (int c = 0; c < columns; c += kLanes<T>) store(to[i] + c, load(from[i] + c));
   }
@@ -90,7 +90,7 @@ void copy(Matrix<T> from, int rows, int columns, Matrix<T> to) {
 
 /// Both extents are rounded up to whole vectors.
 template <class T>
-void transpose(Matrix<T> from, int rows, int columns, Matrix<T> to) {
+IOATTN_OUTLINE void transpose(Matrix<T> from, int rows, int columns, Matrix<T> to) {
   for (int i = 0; i < rows; i += kLanes<T>) {
     for (int j = 0; j < columns; j += kLanes<T>) transpose_square(from.from(i, j), to.from(j, i));
   }

@@ -67,9 +67,15 @@ T product_scale(const Problem& problem, int kv_head) {
   return static_cast<T>(scale * scale_of(problem.k_scale, kv_head));
 }
 
+/// Whether finish_scores has nothing to do.
+inline bool products_are_scores(const Tile& tile) {
+  return !tile.problem.changes.any() && !tile.has_hidden_blocks && !tile.partly_masked &&
+         tile.sequence.visibility.sees_all(tile.queries, tile.keys);
+}
+
 /// Changes and hides the scaled products in scratch.scores_t.
 template <class T>
-void finish_scores(const Tile& tile, const StepScratch<T>& scratch) {
+IOATTN_OUTLINE void finish_scores(const Tile& tile, const StepScratch<T>& scratch) {
   const Matrix<T> scores_t = scratch.scores_t;
   if (tile.problem.changes.any()) change_scores(tile, scratch);
   if (!tile.sequence.visibility.sees_all(tile.queries, tile.keys)) hide_unseen(tile, scores_t);

@@ -27,6 +27,8 @@
 #include "rules/total.h"
 
 #define IOATTN_INLINE __attribute__((always_inline))
+// For what runs once a tile and has many callers. A copy in each would lengthen the build.
+#define IOATTN_OUTLINE __attribute__((noinline))
 #define IOATTN_PRAGMA_TEXT(text) _Pragma(#text)
 #define IOATTN_PRAGMA(text) IOATTN_PRAGMA_TEXT(text)
 

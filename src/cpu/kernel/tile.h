@@ -58,9 +58,15 @@ struct Tile {
   }
 };
 
+/// One head of a forward task.
+inline Tile block_of(const Problem& problem, const ForwardTask& task, int head) {
+  const int kv_head = head / problem.group();
+  return {problem, task.sequence, head, kv_head, task.queries, task.keys, task.sequence.row};
+}
+
 /// Packs a tile's keys or values. One that only fills a pair may lie in no page, and becomes zeros.
 template <class T>
-void pack_keys(const Tile& tile, const View& view, int columns, Matrix<T> to) {
+IOATTN_OUTLINE void pack_keys(const Tile& tile, const View& view, int columns, Matrix<T> to) {
   int key = greater(tile.keys.begin, tile.sequence.visibility.keys_of(0).begin);
   clear(to, key - tile.keys.begin);
   while (key < tile.keys.end) {

@@ -12,7 +12,7 @@ class Token {
  public:
   explicit Token(const Slice& from) : columns_(from.columns) { pack(from, Matrix<T>{channels_}); }
 
-  void turn(const Problem& problem, int position) {
+  IOATTN_OUTLINE void turn(const Problem& problem, int position) {
     rules::Rotary rotary = problem.cache.rotary;
     const Span pairs = {.begin = 0, .end = rotary.cos.columns};
     const auto packed = [&](const rules::Broadcast& table, T* to) {
@@ -32,7 +32,7 @@ class Token {
   }
 
   /// Only 8-bit numbers have a scale.
-  void write(const Slice& to, float scale = 1) {
+  IOATTN_OUTLINE void write(const Slice& to, float scale = 1) {
     if (to.dtype != DType::float8_e4m3) return unpack(Matrix<T>{channels_}, T{1}, to);
     auto* bytes = to.view.row<std::uint8_t>(to.batch, to.rows.begin, to.head);
     for (int c = 0; c < columns_; ++c) {

@@ -9,17 +9,22 @@ namespace ioattn::cpu::IOATTN_ISA {
 static_assert(kQueryTile == rules::kCell && kKeyTile == rules::kCell);
 inline constexpr int kWordTiles = 32;
 
-/// What the block mask says of a block's tiles, for one word's worth of key tiles.
+/// What the block mask says of a tile of queries, for one word's worth of key tiles.
+inline rules::Cells cells_of(const Tile& tile, int word) {
+  const rules::BlockMask& mask = tile.problem.block_mask;
+  if (!mask.on()) return {~0U, ~0U};
+  const i64 plane = mask.by_query.plane(tile.sequence.number, tile.head);
+  return mask.by_query.row(plane, tile.queries.begin / kQueryTile)[word];
+}
+
+/// The same for all of a block's tiles.
 struct BlockCells {
   rules::Cells rows[kMaxBlockTiles];
   u32 any = 0;  ///< Over all rows.
 
   BlockCells(const Tile& block, int word) {
-    const rules::BlockMask& mask = block.problem.block_mask;
-    const i64 plane = mask.by_query.plane(block.sequence.number, block.head);
-    const int first = block.queries.begin / kQueryTile;
     for (int i = 0; i < block.query_tiles(); ++i) {
-      rows[i] = mask.on() ? mask.by_query.row(plane, first + i)[word] : rules::Cells{~0U, ~0U};
+      rows[i] = cells_of(block.query_tile(i), word);
       any |= rows[i].any;
     }
   }
@@ -28,7 +33,7 @@ struct BlockCells {
 enum class Shown : std::uint8_t { nothing, part, all };
 
 /// What the boolean mask lets through of a tile.
-inline Shown shown_by_mask(const Tile& tile) {
+IOATTN_OUTLINE inline Shown shown_by_mask(const Tile& tile) {
   rules::Broadcast mask = tile.problem.mask.distinct();
   const auto* first =
       static_cast<const std::uint8_t*>(mask.data) +
@@ -51,6 +56,16 @@ inline Shown shown_by_mask(const Tile& tile) {
   return std::memcmp(lacks, kZeros, kKeyTile) == 0 ? Shown::all : Shown::part;
 }
 
+/// Notes in a tile, number `bit` in `cells`, which masks hide a part of it. Returns false if one
+/// hides it all.
+inline bool survey(Tile& tile, rules::Cells cells, int bit) {
+  if ((cells.any >> bit & 1) == 0) return false;
+  const Shown shown = tile.problem.mask.on() ? shown_by_mask(tile) : Shown::all;
+  tile.has_hidden_blocks = (cells.all >> bit & 1) == 0;
+  tile.partly_masked = shown == Shown::part;
+  return shown != Shown::nothing;
+}
+
 /// The keys of `tile` that any of its queries sees, from the start of a pair.
 inline Span keys_seen(const Tile& tile) {
   const Span seen = overlap(tile.keys, tile.sequence.visibility.keys_of_any(tile.queries));
@@ -65,11 +80,7 @@ void visit_keys(const Call& call, const Tile& column, const BlockCells& cells, i
   for (int index = 0; index < column.query_tiles(); ++index) {
     Tile tile = column.query_tile(index);
     tile.keys = keys_seen(tile);
-    if (tile.keys.empty() || (cells.rows[index].any >> bit & 1) == 0) continue;
-    const Shown shown = call.problem.mask.on() ? shown_by_mask(tile) : Shown::all;
-    if (shown == Shown::nothing) continue;
-    tile.has_hidden_blocks = (cells.rows[index].all >> bit & 1) == 0;
-    tile.partly_masked = shown == Shown::part;
+    if (tile.keys.empty() || !survey(tile, cells.rows[index], bit)) continue;
     if (!std::exchange(packed, true)) {
       pack_keys(column, call.k, call.problem.dim, scratch.k);
       pack_keys(column, call.v, call.problem.v_dim, scratch.v);
