@@ -97,9 +97,9 @@ def attention_with_cache(
     """Appends new keys and values to a KV cache in place, and attends to it. It has no gradient.
 
     The options are those of `attention`, but for kv_lengths. A sequence's keys are the positions
-    of its row from its start up to its length, and then its new keys. Its own lengths set its
-    anchor, and masks and bias count from its start. Their last axis is 1, or covers the longest
-    sequence. The host never reads a length, so one CUDA graph serves them all.
+    of its row from its start up to the end of its new keys. Its own lengths set its anchor, and
+    masks and bias count from its start. Their last axis is 1, or covers the longest sequence. The
+    host never reads a length, so one CUDA graph serves them all.
 
     Args:
         q: (batch, queries, heads, dim).
@@ -134,7 +134,7 @@ def attention_with_cache(
     Raises:
         TypeError, ValueError: For a bad argument, which the message names. On a GPU, a bad length,
             row, start or page id, or an append that does not fit, raises only under IOATTN_CHECK=1.
-            Otherwise that sequence's results are NaN.
+            Otherwise the queries that it touches get NaN.
     """
     q = plain_tensor("q", q)
     k_cache, v_cache = _in_place("k_cache", k_cache), _in_place("v_cache", v_cache)

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import sys
 
 import pytest
 import torch
@@ -47,3 +48,25 @@ def test_example_never_ignores_padding():
     eager = model(tokens, attention_mask=mask).last_hidden_state
     torch.testing.assert_close(ours[:, 1:], eager[:, 1:])
     assert not torch.allclose(ours[:, 1:], unpadded[:, 1:], atol=1e-3)
+
+
+@pytest.mark.skipif(bool(CAPTURE_FILE), reason="IOATTN_GPT2_CAPTURE stands in for the model")
+def test_generation_example(capsys, monkeypatch):
+    arguments = ["--device", "cpu", "--tokens", "10", "--page-size", "4"]
+    monkeypatch.setattr(sys, "argv", ["generate.py", *arguments])
+    runpy.run_path(str(EXAMPLES / "generate.py"), run_name="__main__")
+    assert "all 30 tokens are those of eager greedy decoding" in capsys.readouterr().out
+
+
+def test_generation_example_with_a_random_model(device):
+    """It needs no download. Large weights make each token depend on those before it."""
+    transformers = pytest.importorskip("transformers")
+    example = runpy.run_path(str(EXAMPLES / "generate.py"))
+    torch.manual_seed(0)
+    sizes = {"n_layer": 2, "n_head": 2, "n_embd": 128, "vocab_size": 500, "initializer_range": 0.2}
+    config = transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes)
+    model = transformers.GPT2LMHeadModel(config).eval().to(device)
+    prompts = [torch.randint(500, (size,)).tolist() for size in (1, 16, 150)]
+    tokens = example["generate"](model, prompts, 40, 16)
+    assert tokens == example["generate_eagerly"](model, prompts, 40)
+    assert all(len(set(sequence)) > 20 for sequence in tokens)

@@ -1,0 +1,159 @@
+"""Seeded random calls with a cache: all of its features, with all of attention's options."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from cache_harness import bits, cache_call, check_cache
+from harness import DTYPES, dropout, logits, random_mask, slopes
+from test_layouts import LAYOUTS
+from test_random_calls import BLOCK_SIZES, SWITCHES, draw_bias, draw_broadcast, draw_mask
+
+
+class Variant(NamedTuple):
+    """All that decides which kernels a GPU compiles, but for the number of queries."""
+
+    features: str
+    dim: int = 64
+    v_dim: int | None = None
+    dtype: torch.dtype = torch.bfloat16
+    float32_bias: bool = False
+    learned_bias: bool = False
+
+    def __str__(self):
+        return f"{self.features}-d{self.dim}"
+
+
+GPU_VARIANTS = [
+    Variant("paged-rotary", 128),
+    Variant("float8-paged-rotary-window-sinks", 64),
+    Variant("float8-mask-softcap", 128, dtype=torch.float16),
+    Variant("rotary-sparse-dropout-window-mask", 96, dtype=torch.float16),
+    Variant("paged-sparse-bias-alibi-softcap", 50, 61, float32_bias=True),
+    Variant("float8-rotary-dropout-bias-sinks", 256),
+    Variant("paged-window-mask-alibi-softcap-sinks", 192, 128, torch.float16),
+    Variant("float8-paged-rotary-alibi", 27, 40),
+    Variant("paged-rotary-bias-sinks", 512, 320),
+    Variant("paged-rotary-window-mask-bias", 80, dtype=torch.float32),
+    Variant("float8-sparse-alibi-softcap-sinks", 24, 72, torch.float32),
+]
+
+FEATURES = ["float8", "paged", "rotary", *SWITCHES]
+ANY_VARIANT = st.builds(
+    Variant,
+    features=st.tuples(*(st.sampled_from(["", name]) for name in FEATURES)).map("-".join),
+    dim=st.integers(2, 80),
+    v_dim=st.none() | st.integers(8, 80),
+    dtype=st.sampled_from(DTYPES["cpu"]),
+    float32_bias=st.booleans(),
+    learned_bias=st.just(False),
+)
+
+# Longest first, since Hypothesis favours the first and the smallest.
+LENGTHS = st.sampled_from(range(400, 0, -1)) | st.sampled_from([1500, 256, 127, 64, 15, 0, -1])
+QUERIES = st.sampled_from([1, 1, 2, 3, 5, 8, 17, 70])
+
+
+def draw_cache_call(draw, variant, device, number):
+    """The call, and extents that cover its scores."""
+    on, count = variant.features, draw(st.integers(1, 4))
+
+    def each(strategy):
+        return [draw(strategy) for _ in range(count)]
+
+    lengths = each(LENGTHS)
+    queries = each(QUERIES | st.just(0)) if draw(st.booleans()) else draw(QUERIES)
+    most = max(queries) if isinstance(queries, list) else queries
+    new = draw(st.sampled_from([None, None, 1, 6, *([] if "rotary" in on else [0])]))
+    kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([4, 1, 2, 3, 7, 16]))
+    call = cache_call(
+        lengths,
+        device,
+        variant.dtype,
+        queries=queries,
+        new=new,
+        heads=kv_heads * group,
+        kv_heads=kv_heads,
+        dim=variant.dim,
+        v_dim=variant.v_dim,
+        page_size=draw(st.sampled_from([16, 1, 3, 48, 64, 256])) if "paged" in on else None,
+        room=draw(st.sampled_from([0, 1, 700])),
+        starts=each(st.integers(0, 140)) if draw(st.booleans()) else None,
+        shuffled=draw(st.booleans()),
+        pairs=draw(st.sampled_from(range(variant.dim // 2, 0, -1))) if "rotary" in on else 0,
+        interleaved=draw(st.booleans()),
+        tables=draw(st.sampled_from([torch.float32, variant.dtype])),
+        float8="float8" in on,
+        integers=draw(st.sampled_from([torch.int32, torch.int64])),
+        seeds=range(number, number + count),
+    )
+    if name := draw(st.none() | st.sampled_from(list(LAYOUTS))):
+        for x in ("k_cache", "v_cache"):
+            moved = LAYOUTS[name](call[x])
+            bits(moved).copy_(bits(call[x]))
+            call[x] = moved
+    most = max(most, 1)
+    return call, (count, kv_heads * group, most, max(*lengths, 0) + max(most, 6))
+
+
+def draw_options(draw, variant, whole, device, number):
+    dtypes, bounds = st.sampled_from([torch.float32, variant.dtype]), st.integers(0, 320)
+    block_size = st.tuples(BLOCK_SIZES, BLOCK_SIZES)
+    makers = {
+        "sparse": lambda: {
+            "block_mask": random_mask(
+                *whole[2:], draw(block_size), device, planes=whole[:2], density=0.7, seed=number
+            )
+        },
+        "dropout": lambda: dropout(draw(st.integers(1, 60)) / 100, device, number),
+        "window": lambda: {"window": (draw(bounds), draw(st.none() | bounds))},
+        "mask": lambda: {"mask": draw_mask(draw, whole, device, number)},
+        "bias": lambda: {"bias": draw_bias(draw, whole, device, number, variant)},
+        "alibi": lambda: {
+            "alibi_slopes": slopes(
+                draw_broadcast(draw, whole[:2]), device, draw(dtypes), seed=number
+            )
+        },
+        "softcap": lambda: {"softcap": draw(st.sampled_from([0.5, 2.5, 30.0]))},
+        "sinks": lambda: {
+            "sinks": logits(whole[1:2], device, draw(dtypes), mean=2, seed=number).detach()
+        },
+    }
+    options = {
+        "causal": draw(st.booleans()),
+        "anchor": draw(st.sampled_from(["end", "end", "end", "start", 100, -2])),
+        "scale": draw(st.sampled_from([None, None, -0.1])),
+        "batch_invariant": draw(st.booleans()),
+    }
+    for name, make in makers.items():
+        options |= make() if name in variant.features else {}
+    return options
+
+
+def assert_holds(variants, device, examples, salt=0):
+    # Shrinking would take a GPU longer than all other tests; the message describes the call.
+    phases = [Phase.generate] if device == "cuda" else [Phase.generate, Phase.shrink]
+    limits = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+
+    @seed(salt)
+    @settings(max_examples=examples, database=None, phases=phases, **limits)
+    @given(variants, st.data())
+    def holds(variant, data):
+        number = data.draw(st.integers(0, 99))
+        call, whole = draw_cache_call(data.draw, variant, device, number)
+        check_cache(call, **draw_options(data.draw, variant, whole, device, number))
+
+    holds()
+
+
+@pytest.mark.parametrize("salt", range(2))
+def test_any_call_on_the_cpu(salt):
+    assert_holds(ANY_VARIANT, "cpu", 40, salt)
+
+
+@pytest.mark.parametrize("variant", GPU_VARIANTS, ids=str)
+def test_any_shape_of_a_variant(device, variant):
+    assert_holds(st.just(variant), device, 25 if device == "cuda" else 2, str(variant))
