@@ -10,3 +10,4 @@
 #include "ioattn/patterns.h"  // IWYU pragma: export
 #include "ioattn/system.h"    // IWYU pragma: export
 #include "ioattn/tensor.h"    // IWYU pragma: export
+#include "ioattn/warmup.h"    // IWYU pragma: export

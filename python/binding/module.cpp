@@ -14,6 +14,7 @@
 
 #include "exchange.h"
 #include "ioattn/ioattn.h"
+#include "warmup.h"
 
 namespace ioattn::python {
 namespace {
@@ -335,4 +336,5 @@ NB_MODULE(_core, module) {
   bind_prepare(module, torch);
   bind_patterns(module);
   bind_system(module, torch);
+  bind_warmup(module, torch);
 }

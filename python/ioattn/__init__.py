@@ -7,17 +7,21 @@ from ioattn._compiler import announce_compiler_directories
 from ioattn._core import __version__
 from ioattn._inspect import attention_weights, dropout_mask
 from ioattn._merge import merge
+from ioattn._warmup import WarmupCounts, forbid_compiles, warmup
 
 __all__ = [
     "BlockMask",
     "Rotary",
+    "WarmupCounts",
     "__version__",
     "attention",
     "attention_varlen",
     "attention_weights",
     "attention_with_cache",
     "dropout_mask",
+    "forbid_compiles",
     "merge",
+    "warmup",
 ]
 
 announce_compiler_directories()

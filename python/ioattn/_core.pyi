@@ -152,3 +152,23 @@ class SystemInfo:
 def system_info() -> SystemInfo: ...
 def add_compiler_directory(directory: str) -> None: ...
 def cpu_peak_flops(like: Tensor) -> float: ...
+def warmup(
+    gpu: int | None,
+    dtype: Tensor,
+    dim: int,
+    v_dim: int,
+    cache_dtype: Tensor | None,
+    bias: Tensor | None,
+    window: bool,
+    mask: bool,
+    block_mask: bool,
+    alibi: bool,
+    softcap: bool,
+    sinks: bool,
+    dropout: bool,
+    allow_tf32: bool,
+    training: bool,
+    deterministic: bool,
+    unaligned: bool,
+) -> tuple[int, int, int]: ...
+def forbid_compiles(forbid: bool) -> None: ...

@@ -8,6 +8,7 @@
 #include "core/problem.h"
 #include "ioattn/attention.h"
 #include "ioattn/system.h"
+#include "ioattn/warmup.h"
 
 namespace ioattn::cuda {
 
@@ -35,5 +36,9 @@ std::vector<i64> read_back(const rules::Integers& values, int count, int rows, i
 void describe(SystemInfo& info);
 
 void add_compiler_directory(const std::string& directory);
+
+/// For a valid model.
+WarmupCounts warmup(const Model& model);
+void forbid_compiles(bool forbid);
 
 }  // namespace ioattn::cuda

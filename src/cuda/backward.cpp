@@ -22,10 +22,39 @@ QueryTiles take_query_tiles(const Problem& problem, const Geometry& tile, Arena&
 
 }  // namespace
 
+BackwardKernels::BackwardKernels(const Problem& problem, const Target& target) {
+  if (target.uses_hopper_family(problem)) {
+    main = hopper::backward_kernel(problem);
+  } else {
+    main = mma::backward_kernel(problem, target);
+  }
+  geometry = std::visit([](const auto& kernel) { return kernel.geometry(); }, main);
+  const auto side_kernel = [&](SideKernel::Side side) {
+    return SideKernel{.side = side,
+                      .architecture = target.architecture,
+                      .element = element_of(problem.dtype),
+                      .queries = geometry.queries,
+                      .width = geometry.dq_width};
+  };
+  if (problem.dtype == DType::float32) {
+    prepare = std::get<mma::BackwardKernel>(main).prepare();
+  } else {
+    prepare = side_kernel(SideKernel::Side::prepare);
+  }
+  finish = side_kernel(SideKernel::Side::finish);
+}
+
+std::variant<hopper::BiasGradientKernel, mma::BiasGradientKernel> bias_gradient_kernel(
+    const Problem& problem, const Target& target) {
+  if (target.uses_hopper_family(problem)) return hopper::bias_gradient_kernel(problem);
+  return mma::bias_gradient_kernel(problem, target);
+}
+
 BackwardPlan::BackwardPlan(const BackwardCall& call, const Gpu& gpu, const Target& target,
                            Arena& arena)
     : call_(call),
       problem_(call.problem),
+      kernels_(problem_, target),
       staging_(arena, target.uses_hopper_family(problem_)),
       arrays_{.q = staging_.input(per_query(problem_, call.q, problem_.dim)),
               .k = staging_.input(per_key(problem_, call.k, problem_.dim)),
@@ -36,17 +65,11 @@ BackwardPlan::BackwardPlan(const BackwardCall& call, const Gpu& gpu, const Targe
               .dk = staging_.output(per_key(problem_, call.dk, problem_.dim)),
               .dv = staging_.output(per_key(problem_, call.dv, problem_.v_dim))},
       params_{weighting_of(problem_), static_cast<float>(problem_.scale)} {
-  const bool on_hopper = target.uses_hopper_family(problem_);
-  if (on_hopper) {
-    kernel_ = hopper::backward_kernel(problem_);
-  } else {
-    kernel_ = mma::backward_kernel(problem_, target);
-  }
-  geometry_ = std::visit([](const auto& kernel) { return kernel.geometry(); }, kernel_);
-  const int blocks = gpu.multiprocessors * geometry_.resident;
-  params_.schedule = {take_balanced_tiling(problem_, Side::keys, geometry_.keys, blocks, arena),
+  const Geometry& geometry = kernels_.geometry;
+  const int blocks = gpu.multiprocessors * geometry.resident;
+  params_.schedule = {take_balanced_tiling(problem_, Side::keys, geometry.keys, blocks, arena),
                       arena.take<int>(1)};
-  params_.query_tiles = take_query_tiles(problem_, geometry_, arena);
+  params_.query_tiles = take_query_tiles(problem_, geometry, arena);
   params_.by_key = take_masks(problem_, Side::keys, arena);
 
   const rules::Broadcast& dbias = call.dbias;
@@ -58,6 +81,7 @@ BackwardPlan::BackwardPlan(const BackwardCall& call, const Gpu& gpu, const Targe
   if (call.dsinks.on()) sink_terms_ = per_row(1);
   if (!dbias.on()) return;
   deltas_ = per_row(2);
+  const bool on_hopper = target.uses_hopper_family(problem_);
   const int size = on_hopper ? hopper::BiasGradientTile::kSize : mma::BiasGradientTile::kSize;
   bias_jobs_ = take_bias_jobs(problem_, dbias, size, gpu, arena);
 }
@@ -70,7 +94,7 @@ void BackwardPlan::run(const Queue& queue) const {
   pack_mask({params_.by_key.dense}, queue);
   prepare(queue);
   std::visit([&](const auto& kernel) { launch(kernel, problem_, arrays_, params_, queue); },
-             kernel_);
+             kernels_.main);
   finish(queue);
   if (call_.dbias.on()) sum_bias_gradient(queue);
   if (call_.dsinks.on()) reduce(problem_, sink_terms_, call_.dsinks, queue);
@@ -91,11 +115,7 @@ void BackwardPlan::prepare(const Queue& queue) const {
                                 .counter = params_.schedule.counter,
                                 .v_dim = problem_.v_dim,
                                 .delta_scale = static_cast<float>(1 / problem_.dropout_gain)};
-  if (problem_.dtype == DType::float32) {
-    launch_side(std::get<mma::BackwardKernel>(kernel_).prepare(), &params, queue);
-  } else {
-    launch_side(side_kernel(SideKernel::Side::prepare, queue), &params, queue);
-  }
+  std::visit([&](const auto& kernel) { launch_side(kernel, &params, queue); }, kernels_.prepare);
 }
 
 void BackwardPlan::finish(const Queue& queue) const {
@@ -104,18 +124,15 @@ void BackwardPlan::finish(const Queue& queue) const {
                                .sequences = problem_.sequences,
                                .dim = problem_.dim,
                                .scale = static_cast<float>(problem_.scale * problem_.dropout_gain)};
-  launch_side(side_kernel(SideKernel::Side::finish, queue), &params, queue);
+  launch_side(kernels_.finish, &params, queue);
 }
 
 void BackwardPlan::sum_bias_gradient(const Queue& queue) const {
   const CommonBiasGradient params = {
       weighting_of(problem_), problem_.heads,          bias_jobs_,      params_.by_query,
       rows_of(call_.lse),     rows_of(call_.lse_rest), rows_of(deltas_)};
-  if (std::holds_alternative<hopper::BackwardKernel>(kernel_)) {
-    launch(hopper::bias_gradient_kernel(problem_), arrays_, params, queue);
-  } else {
-    launch(mma::bias_gradient_kernel(problem_, queue.target), arrays_, params, queue);
-  }
+  std::visit([&](const auto& kernel) { launch(kernel, arrays_, params, queue); },
+             bias_gradient_kernel(problem_, queue.target));
   if (bias_jobs_.sums.data != call_.dbias.data)
     reduce(problem_, bias_jobs_.sums, call_.dbias, queue);
 }
@@ -126,14 +143,6 @@ Rows BackwardPlan::rows_of(const View& per_row) const {
 
 Rows BackwardPlan::rows_of(const rules::Broadcast& floats) const {
   return array_of(problem_, floats).as_rows();
-}
-
-SideKernel BackwardPlan::side_kernel(SideKernel::Side side, const Queue& queue) const {
-  return {.side = side,
-          .architecture = queue.target.architecture,
-          .element = element_of(problem_.dtype),
-          .queries = geometry_.queries,
-          .width = geometry_.dq_width};
 }
 
 template <class Kernel>

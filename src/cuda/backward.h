@@ -9,6 +9,19 @@
 
 namespace ioattn::cuda {
 
+/// Those that every backward pass runs.
+struct BackwardKernels {
+  BackwardKernels(const Problem& problem, const Target& target);
+
+  std::variant<SideKernel, mma::PrepareKernel> prepare;
+  std::variant<hopper::BackwardKernel, mma::BackwardKernel> main;
+  SideKernel finish;
+  Geometry geometry;  ///< The main one's.
+};
+
+std::variant<hopper::BiasGradientKernel, mma::BiasGradientKernel> bias_gradient_kernel(
+    const Problem& problem, const Target& target);
+
 class BackwardPlan {
  public:
   BackwardPlan(const BackwardCall& call, const Gpu& gpu, const Target& target, Arena& arena);
@@ -18,7 +31,6 @@ class BackwardPlan {
  private:
   void prepare(const Queue& queue) const;
   void finish(const Queue& queue) const;
-  [[nodiscard]] SideKernel side_kernel(SideKernel::Side side, const Queue& queue) const;
   template <class Kernel>
   void launch_side(const Kernel& kernel, const void* params, const Queue& queue) const;
   void sum_bias_gradient(const Queue& queue) const;
@@ -27,8 +39,7 @@ class BackwardPlan {
 
   const BackwardCall& call_;
   const Problem& problem_;
-  std::variant<hopper::BackwardKernel, mma::BackwardKernel> kernel_;
-  Geometry geometry_;
+  BackwardKernels kernels_;
   Staging staging_;
   Arrays arrays_;
   CommonBackward params_;

@@ -3,14 +3,16 @@
 #include <array>
 
 namespace ioattn::cuda {
+namespace {
 
-KernelSource source_of(const UtilityKernel& kernel) {
-  enum class Variant : std::uint8_t { none, number, element };
-  struct Names {
-    const char *header, *function, *params;
-    Variant variant = Variant::none;
-    const char* scope = "ioattn::cuda";
-  };
+enum class Variant : std::uint8_t { none, number, element };
+struct Names {
+  const char *header, *function, *params;
+  Variant variant = Variant::none;
+  const char* scope = "ioattn::cuda";
+};
+
+Names names_of(Utility utility) {
   constexpr std::array<Names, 12> kNames = {
       {{"copy.cuh", "copy", "CopyParams", Variant::number},
        {"dropout_mask.cuh", "dropout_mask", "DropoutMaskParams"},
@@ -25,7 +27,19 @@ KernelSource source_of(const UtilityKernel& kernel) {
        {"decode/prepare.cuh", "prepare_decoding", "PrepareParams", Variant::element,
         "ioattn::cuda::decode"},
        {"decode/join.cuh", "join_pieces", "Results", Variant::element, "ioattn::cuda::decode"}}};
-  const Names& names = kNames.at(static_cast<std::size_t>(kernel.utility));
+  return kNames.at(static_cast<std::size_t>(utility));
+}
+
+}  // namespace
+
+std::string purpose_of(const UtilityKernel& kernel) {
+  const Variant variant = names_of(kernel.utility).variant;
+  if (variant == Variant::element) return purpose_of(static_cast<Element>(kernel.variant));
+  return variant == Variant::number ? std::to_string(8 * kernel.variant) + "-bit elements" : "";
+}
+
+KernelSource source_of(const UtilityKernel& kernel) {
+  const Names names = names_of(kernel.utility);
   std::string argument;
   if (names.variant == Variant::number) argument = std::to_string(kernel.variant);
   if (names.variant == Variant::element) argument = spell(static_cast<Element>(kernel.variant));

@@ -51,6 +51,7 @@ struct SideKernel {
 
 KernelSource source_of(const UtilityKernel& kernel);
 KernelSource source_of(const SideKernel& kernel);
+std::string purpose_of(const UtilityKernel& kernel);
 
 /// Enough for `threads` threads, or else to fill the GPU.
 unsigned utility_blocks(i64 threads, const Gpu& gpu);

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 import ioattn
-from ioattn.cli import bench, demo, info, report
+from ioattn.cli import bench, demo, info, report, warmup
 from ioattn.cli.errors import DeviceFaultError, UsageError
 
-COMMANDS = {"info": info, "demo": demo, "bench": bench, "report": report}
+COMMANDS = {"info": info, "demo": demo, "bench": bench, "report": report, "warmup": warmup}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -146,7 +146,7 @@ class DecodeCheck(SampledCheck):
         return super().__call__({"out": self._regroup(results["out"])})
 
     def _regroup(self, tensor: Tensor) -> Tensor:
-        return tensor[:, 0].unflatten(1, (self.kv_heads, -1)).transpose(1, 2)
+        return torch.unflatten(tensor[:, 0], 1, (self.kv_heads, -1)).transpose(1, 2)
 
     def _evaluate(self, plain: Plain, dtype: torch.dtype) -> Tensors:
         q, k, v = (self._select(name, t).to(dtype) for name, t in self.inputs.items())

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
@@ -13,12 +14,30 @@
 #include "cuda/runtime/disk_cache.h"
 #include "cuda/runtime/embedded.h"
 #include "cuda/runtime/nvrtc_library.h"
+#include "cuda/runtime/os.h"
 
 namespace ioattn::cuda {
 namespace {
 
 std::atomic<std::size_t> compiled_count;
 std::atomic<std::size_t> from_disk_count;
+
+enum class Ban : std::uint8_t { from_environment, on, off };
+std::atomic<Ban> compile_ban = Ban::from_environment;
+thread_local KernelCounts* permit_counts = nullptr;
+
+void expect_compiles_allowed(const KernelSource& source, const std::string& purpose) {
+  const Ban ban = compile_ban;
+  if (permit_counts != nullptr || ban == Ban::off) return;
+  if (ban == Ban::from_environment && environment("IOATTN_NO_COMPILE") != "1") return;
+  throw std::runtime_error(
+      std::string(ban == Ban::on ? "forbid_compiles" : "IOATTN_NO_COMPILE=1") +
+      " forbids compiling the kernel " + source.name +
+      (purpose.empty() ? "" : " (" + purpose + ")") + " for " + source.architecture +
+      ", which the kernel cache lacks. Give warmup, or the command `ioattn warmup`, a model that "
+      "makes this call, or " +
+      (ban == Ban::on ? "turn forbid_compiles off" : "unset the variable"));
+}
 
 // No fast math: a kernel asks for an approximate instruction where it can afford one.
 std::vector<std::string> flags_for(const std::string& architecture) {
@@ -132,18 +151,26 @@ Compiled compile(const KernelSource& source) {
           .log = std::move(log)};
 }
 
-std::string read_or_compile(const KernelSource& source) {
+std::string read_or_compile(const KernelSource& source, const std::string& purpose) {
   const DiskCache cache = DiskCache::from_environment();
   const std::string key = cache_key(source);
   if (std::optional<std::string> cubin = cache.read(key)) {
     ++from_disk_count;
+    if (permit_counts != nullptr) ++permit_counts->from_disk;
     return *std::move(cubin);
   }
+  expect_compiles_allowed(source, purpose);
   std::string cubin = compile(source).cubin;
   ++compiled_count;
+  if (permit_counts != nullptr) ++permit_counts->compiled;
   cache.write(key, cubin);
   return cubin;
 }
+
+void forbid_compiles(bool forbid) { compile_ban = forbid ? Ban::on : Ban::off; }
+
+CompilePermit::CompilePermit() { permit_counts = &counts_; }
+CompilePermit::~CompilePermit() { permit_counts = nullptr; }
 
 KernelCounts kernel_counts() { return {.compiled = compiled_count, .from_disk = from_disk_count}; }
 

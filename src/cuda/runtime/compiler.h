@@ -24,8 +24,12 @@ struct Compiled {
 /// Needs no GPU or driver. Throws std::runtime_error with the log, or with what to install.
 Compiled compile(const KernelSource& source);
 
-/// The cubin from the disk cache, or else compiled and stored there. Needs no GPU or driver.
-std::string read_or_compile(const KernelSource& source);
+/// The cubin from the disk cache, or else compiled and stored there. Needs no GPU or driver. If
+/// compiles are forbidden it throws std::runtime_error, which gives the kernel's `purpose`.
+std::string read_or_compile(const KernelSource& source, const std::string& purpose = "");
+
+/// Overrides IOATTN_NO_COMPILE.
+void forbid_compiles(bool forbid);
 
 /// What read_or_compile has done in this process.
 struct KernelCounts {
@@ -33,5 +37,20 @@ struct KernelCounts {
   std::size_t from_disk = 0;
 };
 KernelCounts kernel_counts();
+
+/// While it lives, its thread compiles even if that is forbidden. One to a thread.
+class CompilePermit {
+ public:
+  CompilePermit();
+  ~CompilePermit();
+  CompilePermit(const CompilePermit&) = delete;
+  CompilePermit& operator=(const CompilePermit&) = delete;
+
+  /// What read_or_compile has done under it.
+  [[nodiscard]] KernelCounts counts() const { return counts_; }
+
+ private:
+  KernelCounts counts_;
+};
 
 }  // namespace ioattn::cuda

@@ -42,9 +42,9 @@ void check_load(CUresult result, const KernelSource& source) {
 
 }  // namespace
 
-CUfunction load_kernel(const Gpu& gpu, const KernelSource& source) {
+CUfunction load_kernel(const Gpu& gpu, const KernelSource& source, const std::string& purpose) {
   const Driver& api = driver();
-  const std::string cubin = read_or_compile(source);
+  const std::string cubin = read_or_compile(source, purpose);
   const RelaxedCapture relaxed;
   const ContextGuard context(gpu);
 

@@ -9,12 +9,13 @@
 
 #include "cuda/runtime/compiler.h"
 #include "cuda/runtime/driver.h"
+#include "cuda/runtime/purpose.h"
 
 namespace ioattn::cuda {
 
 /// Reads the kernel from the disk cache or compiles it, loads it into the GPU's context, and
 /// allows it all the shared memory that the GPU has. Safe while a stream is being captured.
-CUfunction load_kernel(const Gpu& gpu, const KernelSource& source);
+CUfunction load_kernel(const Gpu& gpu, const KernelSource& source, const std::string& purpose = "");
 
 /// The kernel of `source_of(config)`, loaded once for each GPU. A compile holds up only the
 /// threads that need the same kernel.
@@ -31,7 +32,8 @@ CUfunction kernel_for(const Gpu& gpu, const Config& config) {
   Entry& entry = entries[{gpu.index, config}];
   lookup_lock.unlock();
   const std::scoped_lock loading_lock(entry.loading);
-  if (entry.function == nullptr) entry.function = load_kernel(gpu, source_of(config));
+  if (entry.function == nullptr)
+    entry.function = load_kernel(gpu, source_of(config), purpose_of(config));
   return entry.function;
 }
 

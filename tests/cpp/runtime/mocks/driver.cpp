@@ -42,6 +42,9 @@ int setting(const char* name, int fallback) {
   return value == nullptr ? fallback : std::atoi(value);
 }
 
+// Then the library's own calls succeed, and touch no memory.
+bool inert() { return setting("MOCK_INERT", 0) != 0; }
+
 template <class T>
 int give(T* destination, T value) {
   *destination = value;
@@ -126,6 +129,7 @@ int cuFuncSetAttribute(Kernel* kernel, int, int bytes) {
 // Every kernel takes a pointer, and writes there how many threads ran.
 int cuLaunchKernelEx(const LaunchConfig* config, Kernel* kernel, void** arguments, void**) {
   if (kernel->context != current()) return kInvalidContext;
+  if (inert()) return 0;
   if (config->grid[0] == 0 || config->shared_bytes > kernel->dynamic_shared_limit) {
     return kInvalidValue;
   }
@@ -134,7 +138,7 @@ int cuLaunchKernelEx(const LaunchConfig* config, Kernel* kernel, void** argument
 
 int cuMemcpyDtoHAsync_v2() { return kInvalidValue; }
 int cuStreamSynchronize() { return kInvalidValue; }
-int cuMemsetD32Async() { return kInvalidValue; }
-int cuTensorMapEncodeTiled() { return kInvalidValue; }
+int cuMemsetD32Async() { return inert() ? 0 : kInvalidValue; }
+int cuTensorMapEncodeTiled() { return inert() ? 0 : kInvalidValue; }
 
 }  // extern "C"

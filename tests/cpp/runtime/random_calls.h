@@ -1,0 +1,196 @@
+// Random calls that a Model allows, on tensors with no memory behind them, for the mock driver.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+#include <random>
+
+#include "ioattn/ioattn.h"
+
+namespace ioattn::cuda {
+
+class ModelCalls {
+ public:
+  /// Draws the model too.
+  explicit ModelCalls(unsigned seed) : random_(seed) {
+    Model& m = model_;
+    m.device = Device::cuda();
+    m.dtype = pick({DType::bfloat16, DType::bfloat16, DType::float16, DType::float32});
+    m.dim = pick({3, 24, 64, 64, 64, 100, 128, 128, 192, 256, 512});
+    if (one_in(4)) m.v_dim = pick({20, 64, 128, 320});
+    if (one_in(2)) m.cache_dtype = DType::float8_e4m3;
+    if (one_in(3)) m.bias = pick({m.dtype, DType::float32});
+    for (bool* option : {&m.window, &m.mask, &m.block_mask, &m.alibi, &m.softcap, &m.dropout,
+                         &m.allow_tf32, &m.deterministic, &m.unaligned, &m.lse_rest}) {
+      *option = one_in(5);
+    }
+    m.sinks = one_in(3);
+    m.training = !one_in(3);
+  }
+
+  [[nodiscard]] const Model& model() const { return model_; }
+
+  void call() {
+    packed_ = one_in(3);
+    batch_ = pick({0, 1, 1, 2, 7, 64});
+    kv_heads_ = pick({0, 1, 1, 2, 2, 8});
+    heads_ = kv_heads_ * pick({1, 4, 7});
+    queries_ = length();
+    keys_ = one_in(2) ? queries_ : length();
+    if (one_in(10)) return join();
+    one_in(3) ? decode() : attend();
+  }
+
+ private:
+  using Size = std::int64_t;
+
+  bool one_in(int count) { return random_() % count == 0; }
+  bool uses(bool listed) { return listed && one_in(2); }
+  Size length() { return pick({0, 1, 1, 5, 16, 200, 256, 1001, 4096, 40000}); }
+  [[nodiscard]] int v_dim() const { return model_.v_dim.value_or(model_.dim); }
+
+  template <class T>
+  T pick(std::initializer_list<T> values) {
+    return values.begin()[random_() % values.size()];
+  }
+
+  void* fresh_address() { return reinterpret_cast<void*>(address_ += std::uintptr_t{1} << 44); }
+
+  Tensor tensor(DType dtype, const Dims& shape, bool any_layout = true) {
+    Tensor made = {fresh_address(), dtype, shape, {}, model_.device};
+    if (!any_layout || !one_in(3)) return made;
+    made.data = static_cast<char*>(made.data) + pick({0, 1}) * size_of(dtype);
+    made.strides = shape;
+    Size stride = pick({1, 1, 2});
+    for (std::size_t axis = shape.size(); axis-- > 0;) {
+      made.strides[axis] = stride;
+      stride *= shape[axis] + 1;
+    }
+    return made;
+  }
+
+  Tensor rows(Size length, Size heads, Size dim, bool any_layout = true) {
+    const Dims shape = packed_ ? Dims{length, heads, dim} : Dims{batch_, length, heads, dim};
+    return tensor(model_.dtype, shape, any_layout);
+  }
+  Tensor per_query(Size dim) { return rows(queries_, heads_, dim); }
+  Tensor per_key(Size dim, bool any_layout) { return rows(keys_, kv_heads_, dim, any_layout); }
+  Tensor statistic() {
+    return tensor(DType::float32,
+                  packed_ ? Dims{heads_, queries_} : Dims{batch_, heads_, queries_});
+  }
+  Tensor integers(const Dims& shape) { return tensor(pick({DType::int32, DType::int64}), shape); }
+  Tensor per_head() { return tensor(pick({model_.dtype, DType::float32}), {heads_}); }
+  Tensor per_score(DType dtype) {
+    const auto either = [&](Size full) { return one_in(3) ? 1 : full; };
+    return tensor(dtype, {either(batch_), either(heads_), either(queries_), either(keys_)});
+  }
+
+  template <class... Arguments>
+  Workspace room_for(const Arguments&... arguments) {
+    return {fresh_address(), workspace_size(arguments...)};
+  }
+
+  Options options() {
+    const Model& m = model_;
+    Options o = {.causal = one_in(2),
+                 .anchor = pick({Anchor::end(), Anchor::start(), Anchor::at(100)}),
+                 .deterministic = uses(m.deterministic),
+                 .allow_tf32 = uses(m.allow_tf32)};
+    if (packed_) o.cu_seqlens_q = integers({batch_ + 1});
+    if (uses(m.window)) o.window.left = length();
+    if (one_in(4)) o.window.right = length();
+    if (uses(m.mask)) o.mask = per_score(DType::boolean);
+    if (uses(m.bias.has_value())) o.bias = per_score(*m.bias);
+    if (uses(m.alibi)) o.alibi_slopes = per_head();
+    if (uses(m.softcap)) o.softcap = 30;
+    if (uses(m.sinks)) o.sinks = per_head();
+    if (uses(m.dropout)) {
+      o.dropout_p = pick({0.1, 1.0});
+      o.dropout_seed = tensor(DType::int64, {2});
+    }
+    if (uses(m.block_mask)) {
+      const BlockLayout layout = {
+          tensor(DType::boolean, {(queries_ + 127) / 128, (keys_ + 127) / 128})};
+      o.block_mask = prepare(layout, {fresh_address(), prepared_size(layout)});
+    }
+    return o;
+  }
+
+  void attend() {
+    const Model& m = model_;
+    Options o = options();
+    if (packed_) o.cu_seqlens_k = integers({batch_ + 1});
+    if (!packed_ && one_in(3)) o.kv_lengths = integers({batch_});
+    const bool any_layout = m.unaligned || (!packed_ && queries_ >= 200);
+    const bool trains = uses(m.training);
+    ForwardTensors f = {per_query(m.dim), per_key(m.dim, any_layout), per_key(v_dim(), any_layout),
+                        per_query(v_dim())};
+    if (trains || one_in(2)) f.lse = statistic();
+    const bool needs_rest = trains && (o.bias.given() || m.dtype == DType::float32);
+    if (f.lse.given() && uses(needs_rest || m.lse_rest)) f.lse_rest = statistic();
+    forward(f, o, room_for(f, o));
+    if (!trains) return;
+
+    BackwardTensors b = {f.q,
+                         f.k,
+                         f.v,
+                         f.out,
+                         f.lse,
+                         per_query(v_dim()),
+                         statistic(),
+                         per_query(m.dim),
+                         per_key(m.dim, true),
+                         per_key(v_dim(), true),
+                         f.lse_rest};
+    if (uses(o.bias.given())) b.dbias = tensor(o.bias.dtype, o.bias.shape);
+    if (uses(o.sinks.given())) b.dsinks = tensor(o.sinks.dtype, o.sinks.shape);
+    backward(b, o, room_for(b, o));
+  }
+
+  void decode() {
+    const Model& m = model_;
+    const bool paged = one_in(2);
+    const Size page = pick({1, 16, 256});
+    if (paged) keys_ = keys_ / page * page;
+    Options o = options();
+    o.batch_invariant = one_in(2);
+    const DType stored = pick({m.dtype, m.cache_dtype.value_or(m.dtype)});
+    const auto cache = [&](Size dim) {
+      return tensor(stored, {paged ? 100 : batch_, paged ? page : keys_, kv_heads_, dim},
+                    m.unaligned);
+    };
+    CacheTensors c = {per_query(m.dim), cache(m.dim), cache(v_dim()), integers({batch_}),
+                      per_query(v_dim())};
+    if (one_in(2)) c.lse = statistic();
+    if (paged) c.page_table = integers({batch_, keys_ / page});
+    if (one_in(2)) {
+      c.new_k = rows(queries_, kv_heads_, m.dim);
+      c.new_v = rows(queries_, kv_heads_, v_dim());
+      const auto angles = [&] { return tensor(DType::float32, {keys_ + 1, m.dim / 2}); };
+      if (one_in(2)) c.rotary = {angles(), angles(), one_in(2)};
+    }
+    forward_with_cache(c, o, room_for(c, o));
+  }
+
+  void join() {
+    const std::array<ConstTensor, 2> outs = {per_query(v_dim()), per_query(v_dim())};
+    const std::array<ConstTensor, 2> lses = {statistic(), statistic()};
+    const MergeTensors f = {outs, lses, per_query(v_dim()), statistic()};
+    merge(f, room_for(f));
+    if (!model_.training) return;
+    const std::array douts = {per_query(v_dim()), per_query(v_dim())};
+    const std::array dlses = {statistic(), statistic()};
+    const MergeBackwardTensors b = {outs, lses, per_query(v_dim()), statistic(), douts, dlses};
+    merge_backward(b, room_for(b));
+  }
+
+  std::mt19937 random_;
+  Model model_;
+  std::uintptr_t address_ = 0;
+  bool packed_ = false;
+  Size batch_ = 0, heads_ = 0, kv_heads_ = 0, queries_ = 0, keys_ = 0;
+};
+
+}  // namespace ioattn::cuda

@@ -1,0 +1,131 @@
+// Warm-up, and the switch that forbids compiles; against a mock driver and a mock NVRTC.
+#include <array>
+#include <utility>
+
+#include "random_calls.h"
+#include "sandbox.h"
+
+namespace ioattn::cuda {
+namespace {
+
+class MockWarmupTest : public Sandbox {
+ protected:
+  void SetUp() override {
+    Sandbox::SetUp();
+    if (is_child()) return;
+    use_mock_driver();
+    set_variable("IOATTN_NVRTC", mocks() / "nvrtc12/libnvrtc.so.12");
+    set_variable("MOCK_INERT", "1");
+    for (const char* name : {"IOATTN_FAMILY", "IOATTN_CHECK", "IOATTN_NO_COMPILE"})
+      set_variable(name, "");
+  }
+
+  static Tensor fake(int number, const Dims& shape, DType dtype = DType::bfloat16) {
+    return {reinterpret_cast<void*>(std::intptr_t{number} << 32), dtype, shape, {}, Device::cuda()};
+  }
+
+  static void attend(const Options& options = {}) {
+    const Tensor input = fake(1, {1, 100, 2, 64});
+    const ForwardTensors tensors = {input, input, input, fake(2, input.shape)};
+    forward(tensors, options, {fake(3, {}).data, workspace_size(tensors, options)});
+  }
+
+  static void decode(DType stored) {
+    const Tensor cache = fake(1, {1, 100, 2, 64}, stored);
+    const CacheTensors tensors = {fake(2, {1, 1, 2, 64}), cache, cache, fake(3, {1}, DType::int32),
+                                  fake(4, {1, 1, 2, 64})};
+    forward_with_cache(tensors, {}, {fake(5, {}).data, workspace_size(tensors)});
+  }
+
+  static std::array<std::size_t, 3> counts_of(const Model& model) {
+    const WarmupCounts counts = ioattn::warmup(model);
+    return {counts.kernels, counts.compiled, counts.from_disk};
+  }
+
+  static constexpr Model kPlain = {.device = Device::cuda(), .dim = 64};
+};
+
+// Each model has a process and a disk cache of its own, so that no other's kernels can serve it.
+TEST_F(MockWarmupTest, NoCallOfAModelCompilesAfterItsWarmup) {
+  if (is_child()) {
+    ModelCalls calls(std::stoi(environment("WARMUP_SEED")));
+    ioattn::forbid_compiles();
+    ioattn::warmup(calls.model());
+    for (int i = 0; i < 3000; ++i) ASSERT_NO_THROW(calls.call()) << "call " << i;
+    return;
+  }
+  constexpr std::array<std::pair<int, int>, 5> kCards = {
+      {{90, 227}, {90, 227}, {90, 227}, {86, 99}, {75, 64}}};
+  for (int seed = 0; seed < 40; ++seed) {
+    const auto [architecture, shared_kilobytes] = kCards.at(seed % kCards.size());
+    set_variable("MOCK_ARCHITECTURE", std::to_string(architecture));
+    set_variable("MOCK_SHARED_BYTES", std::to_string(shared_kilobytes * 1024));
+    set_variable("WARMUP_SEED", std::to_string(seed));
+    set_variable("IOATTN_CACHE_DIR", scratch / std::to_string(seed));
+    EXPECT_TRUE(run_children()) << "seed " << seed;
+  }
+}
+
+TEST_F(MockWarmupTest, CountsWhatItCompilesAndReads) {
+  CONTINUE_IN_CHILD();
+  const auto [kernels, compiled, from_disk] = counts_of(kPlain);
+  EXPECT_LE(kernels, 12);
+  EXPECT_EQ(compiled, kernels);
+  EXPECT_EQ(from_disk, 0);
+  EXPECT_EQ(system_info().cache_entries, kernels);
+  EXPECT_EQ(counts_of(kPlain), (std::array<std::size_t, 3>{kernels, 0, 0}));
+  EXPECT_EQ(counts_of({.device = Device::cuda(1), .dim = 64}),
+            (std::array<std::size_t, 3>{kernels, 0, kernels}));
+}
+
+TEST_F(MockWarmupTest, ItsDiskCacheServesAProcessThatMayNotCompile) {
+  if (!is_child()) {
+    EXPECT_TRUE(run_children());
+    set_variable("IOATTN_NO_COMPILE", "1");
+    EXPECT_TRUE(run_children());
+  } else if (environment("IOATTN_NO_COMPILE").empty()) {
+    ioattn::warmup(kPlain);
+  } else {
+    attend();
+    decode(DType::bfloat16);
+    EXPECT_EQ(system_info().kernels_compiled, 0);
+    EXPECT_TRUE(mentions(error_of([] { attend({.softcap = 30}); }),
+                         {"IOATTN_NO_COMPILE=1 forbids", "unset the variable"}));
+    ioattn::forbid_compiles(false);
+    attend({.softcap = 30});
+  }
+}
+
+TEST_F(MockWarmupTest, ARefusalNamesTheKernelAndTheRemedy) {
+  CONTINUE_IN_CHILD();
+  ioattn::forbid_compiles();
+  EXPECT_TRUE(mentions(error_of([] { decode(DType::bfloat16); }), {"(bfloat16"}));
+  ioattn::warmup(kPlain);
+  const Options options = {.window = {.left = 8}, .softcap = 30};
+  EXPECT_TRUE(
+      mentions(error_of([&] { attend(options); }),
+               {"forbid_compiles forbids", "sm_90a", "ioattn warmup",
+                "ioattn_forward (bfloat16, dim up to 64, v_dim up to 64, window, softcap)"}));
+  EXPECT_TRUE(mentions(error_of([] { decode(DType::float8_e4m3); }), {"an 8-bit cache"}));
+  ioattn::warmup({.device = Device::cuda(), .dim = 64, .window = true, .softcap = true});
+  attend(options);
+}
+
+TEST_F(MockWarmupTest, AWorkersFailureReachesTheCaller) {
+  set_variable("MOCK_LOAD_RESULT", "2");
+  CONTINUE_IN_CHILD();
+  EXPECT_TRUE(mentions(error_of([] { ioattn::warmup(kPlain); }), {"could not load"}));
+}
+
+TEST_F(MockWarmupTest, RefusesWhatNoGpuServes) {
+  CONTINUE_IN_CHILD();
+  const auto refusal = [](const Model& model) {
+    return error_of<std::invalid_argument>([&] { ioattn::warmup(model); });
+  };
+  EXPECT_TRUE(mentions(refusal({Device::cuda(2), DType::float16, 64}), {"does not exist"}));
+  EXPECT_TRUE(mentions(refusal({Device::cuda(), DType::float64, 64}), {"dtype is float64"}));
+  EXPECT_EQ(ioattn::warmup({Device::cpu(), DType::float64, 64}).kernels, 0);
+}
+
+}  // namespace
+}  // namespace ioattn::cuda

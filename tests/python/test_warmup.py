@@ -1,0 +1,169 @@
+"""ioattn.warmup, ioattn.forbid_compiles and the command. The C++ tests prove it complete."""
+
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import ioattn
+from ioattn import _core
+from ioattn.cli import main
+
+BF16 = {"dtype": torch.bfloat16, "dim": 64}
+GEMMA2 = {
+    "hidden_size": 2304,
+    "num_attention_heads": 8,
+    "head_dim": 256,
+    "sliding_window": 4096,
+    "attn_logit_softcapping": 50.0,
+    "attention_dropout": 0.0,
+    "torch_dtype": "bfloat16",
+}
+
+
+@pytest.fixture
+def models(monkeypatch):
+    """What reaches the library, which still judges it: dtypes, dims and the options that are on."""
+    seen, right = [], _core.warmup
+
+    def spy(gpu, like, dim, v_dim, cache, bias, **options):
+        others = [tensor.dtype for tensor in (cache, bias) if tensor is not None]
+        seen.append((like.dtype, dim, v_dim, *others, *(name for name in options if options[name])))
+        return right(gpu, like, dim, v_dim, cache, bias, **options)
+
+    monkeypatch.setattr(_core, "warmup", spy)
+    return seen
+
+
+def test_the_cpu_has_nothing_to_compile_or_forbid():
+    counts = ioattn.warmup(device="cpu", **BF16, cache_dtype=torch.float8_e4m3fn, training=True)
+    assert (counts.kernels, counts.compiled, counts.from_disk) == (0, 0, 0)
+    ioattn.forbid_compiles()
+    try:
+        ioattn.attention(*torch.randn(3, 1, 4, 2, 8))
+    finally:
+        ioattn.forbid_compiles(False)
+
+
+@pytest.mark.parametrize("form", [dict, SimpleNamespace])
+@pytest.mark.parametrize(
+    ("config", "keywords", "expected"),
+    [
+        (GEMMA2, {}, (torch.bfloat16, 256, 256, "window", "softcap")),
+        (
+            GEMMA2,
+            {"dtype": torch.float16, "dim": 32, "window": False, "mask": True},
+            (torch.float16, 32, 32, "mask", "softcap"),
+        ),
+        (
+            {"text_config": GEMMA2 | {"use_sliding_window": False}, "dtype": torch.float32},
+            {},
+            (torch.float32, 256, 256, "softcap"),
+        ),
+        (
+            {"n_embd": 768, "n_head": 12, "attn_pdrop": 0.1},
+            {"dtype": torch.float16, "training": True},
+            (torch.float16, 64, 64, "dropout", "training"),
+        ),
+        (
+            {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "head_dim": 64, "v_head_dim": 128},
+            {"dtype": torch.bfloat16},
+            (torch.bfloat16, 192, 128),
+        ),
+        (
+            {"model_type": "gpt_oss", "attention_dropout": 0.1},
+            BF16,
+            (torch.bfloat16, 64, 64, "sinks"),
+        ),
+        ({"model_type": "bloom"}, BF16, (torch.bfloat16, 64, 64, "alibi")),
+        ({"attn_config": {"alibi": True}}, BF16, (torch.bfloat16, 64, 64, "alibi")),
+    ],
+)
+def test_a_config_fills_in_what_keywords_leave_open(models, form, config, keywords, expected):
+    ioattn.warmup(form(**config), device="cpu", **keywords)
+    assert models == [expected]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"dtype": None}, ValueError, "dtype is missing; pass it, or a config"),
+        ({"dim": None, "config": {}}, ValueError, "dim is missing; the config has none"),
+        ({"dim": 513}, ValueError, "dim is 513; it must be from 1 to 512"),
+        ({"dim": 2**40}, ValueError, "dim is 1099511627776"),
+        ({"v_dim": 0}, ValueError, "v_dim is 0"),
+        ({"dtype": torch.int32}, ValueError, "dtype is int32"),
+        ({"dtype": "bfloat16"}, TypeError, "dtype is of type str"),
+        ({"cache_dtype": torch.float16}, ValueError, "cache_dtype is float16"),
+        ({"cache_dtype": torch.float8_e5m2}, ValueError, "float8_e4m3fn"),
+        ({"bias": torch.float16}, ValueError, "bias is float16; it must be float32 or the model's"),
+        ({"bias": True}, TypeError, "bias is of type bool; it must be a torch.dtype"),
+        ({"softcap": 50.0}, TypeError, "softcap is of type float; it must be a bool"),
+        ({"device": "meta"}, ValueError, "device is meta"),
+        ({"config": "config.json"}, TypeError, "config is of type str"),
+        ({"config": {"dtype": "auto"}, "dtype": None}, ValueError, "config has dtype 'auto'"),
+        ({"config": {"head_dim": "64"}, "dim": None}, TypeError, "config's head_dim is of type"),
+    ],
+)
+def test_a_bad_argument_is_named(keywords, error, message):
+    with pytest.raises(error, match=message):
+        ioattn.warmup(**{"device": "cpu"} | BF16 | keywords)
+
+
+def test_the_command_takes_a_config_and_flags(models, tmp_path, capsys):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(GEMMA2))
+    flags = "--device cpu --no-window --cache-dtype e4m3 --bias fp32 --block-mask --v-dim 8"
+    assert main(["warmup", "--config", str(config), *flags.split()]) == 0
+    assert "nothing to compile" in capsys.readouterr().out
+    dtypes = torch.float8_e4m3fn, torch.float32
+    assert models == [(torch.bfloat16, 256, 8, *dtypes, "block_mask", "softcap")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(None, "No such file"), ("{", "not JSON"), ("[]", "JSON object"), ("{}", "dtype is missing")],
+)
+def test_the_command_refuses_a_bad_config(tmp_path, capsys, text, message):
+    config = tmp_path / "config.json"
+    if text:
+        config.write_text(text)
+    assert main(["warmup", "--device", "cpu", "--config", str(config)]) == 2
+    assert message in capsys.readouterr().err
+
+
+SERVER = """
+import pytest, torch, ioattn
+from ioattn import _core
+
+def draw(*shape):
+    return torch.randn(shape, dtype=torch.float16, device="cuda")
+
+k, v = draw(2, 512, 2, 64), draw(2, 512, 2, 64)
+for queries in (0, 1, 100, 512):
+    q = draw(2, queries, 4, 64)
+    for options in ({}, {"causal": True}, {"window": (63, 0)}):
+        plain = ioattn.attention(q, k, v, return_lse=True, **options)
+        cached = ioattn.attention_with_cache(q, k, v, 512, **options)
+        torch.testing.assert_close(cached, plain[0], atol=4e-3, rtol=4e-3)
+        ioattn.merge([plain[0]] * 2, [plain[1]] * 2)
+with pytest.raises(RuntimeError, match="IOATTN_NO_COMPILE=1 forbids .*float16.*softcap"):
+    ioattn.attention(q, k, v, softcap=30.0)
+counts = ioattn.warmup(dtype=torch.float16, dim=64, window=True)
+assert counts.kernels > 0 and _core.system_info().kernels_compiled == 0
+"""
+
+
+@pytest.mark.gpu
+def test_the_command_serves_a_later_process_that_may_not_compile(tmp_path):
+    environment = os.environ | {"IOATTN_CACHE_DIR": str(tmp_path), "IOATTN_NO_COMPILE": "1"}
+    command = "-m ioattn warmup --device cuda --dtype fp16 --dim 64 --window"
+    for arguments in (command.split(), ["-c", SERVER]):
+        done = subprocess.run(
+            [sys.executable, *arguments], env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
