@@ -237,7 +237,7 @@ def _refuse_gradients(inputs: tuple[Tensor | None, ...]) -> None:
                 f"{name} requires a gradient, but attention_with_cache has none; call it under"
                 " torch.no_grad() or torch.inference_mode(), or train with ioattn.attention"
             )
-        if forward and forward_ad.unpack_dual(tensor).tangent is not None:
+        if forward and forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
             raise NotImplementedError(
                 "ioattn.attention_with_cache does not support forward-mode differentiation"
             )
