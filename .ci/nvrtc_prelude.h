@@ -22,6 +22,7 @@ float __uint_as_float(unsigned x);
 int __popc(unsigned x);
 int __clz(int x);
 unsigned __float_as_uint(float x);
+void* memcpy(void* to, const void* from, size_t bytes);
 float expf(float x);
 float logf(float x);
 float tanhf(float x);

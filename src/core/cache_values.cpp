@@ -15,7 +15,7 @@ using rules::Fault;
 using std::to_string;
 
 void check_fault(const rules::Cache& cache, const rules::Sequences& sequences, Fault fault, int i) {
-  const int added = cache.new_tokens_of(sequences, i);
+  const int added = cache.new_tokens_with(sequences, sequences.query_rows(i));
   switch (fault) {
     case Fault::none:
       return;
@@ -41,7 +41,7 @@ void check_pages(const rules::Cache& cache, int row, rules::Span positions) {
   const rules::Span entries = rules::tiles_of(positions, cache.page_size);
   for (int entry = entries.begin; entry < entries.end; ++entry) {
     if (cache.slot(row, entry * cache.page_size).page >= 0) continue;
-    throw std::invalid_argument("page_table has " + to_string(cache.table_entry(row, entry)) +
+    throw std::invalid_argument("page_table has " + to_string(cache.table_row(row)[entry]) +
                                 " at index (" + to_string(row) + ", " + to_string(entry) +
                                 "), which is in use; k_cache has " + to_string(cache.page_count) +
                                 " pages");

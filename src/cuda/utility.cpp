@@ -49,6 +49,7 @@ KernelSource source_of(const UtilityKernel& kernel) {
                         .template_arguments = argument,
                         .params = names.params,
                         .threads = kUtilityThreads,
+                        .takes_all_registers = kernel.utility == Utility::join_pieces,
                         .architecture = kernel.architecture});
 }
 

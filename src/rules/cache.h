@@ -36,26 +36,50 @@ struct Cache {
 
   [[nodiscard]] IOATTN_RULE bool paged() const { return page_size > 0; }
 
-  [[nodiscard]] IOATTN_FUNCTION int new_tokens_of(const Sequences& sequences, int i) const {
-    return sequences.packed() && new_tokens > 0 ? sequences.query_rows(i).size() : new_tokens;
+  [[nodiscard]] IOATTN_FUNCTION int new_tokens_with(const Sequences& sequences,
+                                                    Span queries) const {
+    return sequences.packed() && new_tokens > 0 ? queries.size() : new_tokens;
   }
 
   /// `sequences.keys` is a row's capacity. An idle or a faulty sequence has no keys and no sink,
   /// and appends nothing.
   [[nodiscard]] IOATTN_FUNCTION CachedSequence sequence(const Sequences& sequences, int i) const {
-    if (!on) {
-      const Sequence plain = sequences[i];
-      return {plain, plain.batch};
-    }
+    if (!sequences.packed()) return batch_entry(sequences, i);
+    if (!on) return {sequences.packed_sequence(i)};
     const Span queries = sequences.query_rows(i);
+    return i < sequences.count ? find(sequences, i, 0, queries)
+                               : CachedSequence{Sequences::outside(queries, {})};
+  }
+
+  [[nodiscard]] IOATTN_FUNCTION CachedSequence batch_entry(const Sequences& sequences,
+                                                           int i) const {
+    return on ? find(sequences, i, i, {0, sequences.queries})
+              : CachedSequence{sequences.batch_entry(i), i};
+  }
+
+  /// For a position within the capacity.
+  [[nodiscard]] IOATTN_FUNCTION Slot slot(int row, int position) const {
+    if (!paged()) return {row, position};
+    const u32 entry = static_cast<u32>(position) / page_size;
+    const i64 page = table_row(row)[entry];
+    return {.page = 0 <= page && page < page_count ? static_cast<int>(page) : -1,
+            .index = position - static_cast<int>(entry) * page_size};
+  }
+
+  [[nodiscard]] IOATTN_FUNCTION Integers table_row(int row) const {
+    return {Integers{pages.data, table_stride, pages.wide}.address(row), pages.stride, pages.wide};
+  }
+
+ private:
+  [[nodiscard]] IOATTN_FUNCTION CachedSequence find(const Sequences& sequences, int i, int batch,
+                                                    Span queries) const {
     CachedSequence found = {Sequences::outside(queries, {})};
-    if (i >= sequences.count) return found;
     found.number = i;
-    found.batch = sequences.packed() ? 0 : i;
+    found.batch = batch;
     const i64 length = lengths[i];
     const i64 row = rows.given() ? rows[i] : i;
     const i64 start = starts.given() ? starts[i] : 0;
-    const int added = new_tokens_of(sequences, i);
+    const int added = new_tokens_with(sequences, queries);
     if (length < 0) return found;
     const int turned = rotary.on() ? rotary.rows_taken(added, queries.size()) : 0;
     if (turned > 0 && length > rotary.cos.rows - turned) found.fault = Fault::rotary;
@@ -70,19 +94,6 @@ struct Cache {
     found.visibility = sequences.positions.visibility(queries.size(), found.key_rows);
     found.outside = false;
     return found;
-  }
-
-  /// For a position within the capacity.
-  [[nodiscard]] IOATTN_FUNCTION Slot slot(int row, int position) const {
-    if (!paged()) return {row, position};
-    const u32 entry = static_cast<u32>(position) / page_size;
-    const i64 page = table_entry(row, entry);
-    return {.page = 0 <= page && page < page_count ? static_cast<int>(page) : -1,
-            .index = position - static_cast<int>(entry) * page_size};
-  }
-
-  [[nodiscard]] IOATTN_FUNCTION i64 table_entry(int row, i64 entry) const {
-    return Integers{pages.data, 1, pages.wide}[row * table_stride + entry * pages.stride];
   }
 };
 

@@ -13,6 +13,10 @@ struct Integers {
 
   [[nodiscard]] IOATTN_RULE bool given() const { return data != nullptr; }
 
+  [[nodiscard]] IOATTN_FUNCTION const void* address(i64 i) const {
+    return static_cast<const char*>(data) + i * stride * (wide ? 8 : 4);
+  }
+
   [[nodiscard]] IOATTN_FUNCTION i64 operator[](i64 i) const {
     return wide ? static_cast<const i64*>(data)[i * stride]
                 : static_cast<const int*>(data)[i * stride];

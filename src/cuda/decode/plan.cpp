@@ -9,18 +9,18 @@
 namespace ioattn::cuda::decode {
 namespace {
 
-Splitting splitting_of(const Problem& problem, int tile_size, i64 blocks_a_job, const Gpu& gpu) {
-  Splitting splitting = {
-      .wanted_jobs = static_cast<int>(greater<i64>(2 * gpu.multiprocessors / blocks_a_job, 1)),
-      .least_keys = 256,
-      .most_pieces = 128,
-      .most_rows = rules::kMaxLength};
+Splitting splitting_of(const Problem& problem, const Tile& tile, i64 blocks_a_job, const Gpu& gpu) {
+  Splitting splitting = {.share_of_work = 1 / static_cast<float>(greater<i64>(
+                                                  2 * gpu.multiprocessors / blocks_a_job, 1)),
+                         .least_keys = 256,
+                         .most_pieces = 128,
+                         .most_rows = rules::kMaxLength};
   // The workspace must then provide for every sequence, which keeps the pieces few and the rows
   // too.
   if (problem.batch_invariant) {
     splitting = {.least_keys = 512,
                  .most_pieces = 16,
-                 .most_rows = clamped(problem.group(), kWarpRows, tile_size)};
+                 .most_rows = clamped(problem.group(), kWarpRows, tile.size())};
   }
   splitting.most_pieces = splitting.pieces(0, problem.keys, 0);
   return splitting;
@@ -43,6 +43,14 @@ Array stored(const Problem& problem, const View& view, int columns) {
   return array;
 }
 
+i64 head_count(const Index& size) { return i64{size.batch} * size.row * size.head; }
+
+void expect_few_rows(const char* name, const Array& tokens) {
+  if (static_cast<double>(tokens.batch) * tokens.rows * tokens.heads <= rules::kMaxLength) return;
+  throw std::invalid_argument(name + (" has more than " + std::to_string(rules::kMaxLength)) +
+                              " rows over all its heads, too many for a GPU; split the batch");
+}
+
 }  // namespace
 
 bool suits(const Problem& problem) {
@@ -57,49 +65,46 @@ Plan::Plan(const CacheCall& call, const Gpu& gpu, const Target& target, Arena& a
   const Problem& problem = call.problem;
   const Array k = stored(problem, call.k, problem.dim);
   const Array v = stored(problem, call.v, problem.v_dim);
+  const Array new_k = new_tokens(problem, call.new_k, problem.dim);
+  expect_few_rows("q", per_query(problem, call.q, problem.dim));
+  expect_few_rows("new_k", new_k);
   kernel_ = kernel_of(problem, target, in_whole_pieces(k) && in_whole_pieces(v));
-  const Tile& tile = kernel_.tile;
-  prepare_ = {.sequences = problem.sequences,
-              .cache = problem.cache,
-              .group = problem.group(),
-              .tile_size = tile.size(),
-              .eight_bits = tile.eight_bits != 0,
-              .new_k = new_tokens(problem, call.new_k, problem.dim).as_elements(),
-              .new_v = new_tokens(problem, call.new_v, problem.v_dim).as_elements(),
-              .k = k.as_elements(),
-              .v = v.as_elements(),
-              .k_scale = problem.k_scale,
-              .v_scale = problem.v_scale};
 
-  ScoreParams scores = weighting_of(problem).scores;
-  const float prescale = take_prescale(scores);
-  attend_ = {{.kv_heads = problem.kv_heads,
-              .slices = ceil_div(problem.v_dim, tile.width),
-              .group = problem.group(),
-              .tile_size = tile.size(),
-              .width = tile.width,
-              .scale = scores.scale,
-              .rate = scores.rate,
-              .dropout_gain = static_cast<float>(problem.dropout_gain),
-              .sinks = problem.sinks,
-              .v_scale = problem.v_scale,
-              .out = per_query(problem, call.out, problem.v_dim).as_elements(),
-              .lse = statistic(problem, call.lse).as_rows(),
-              .lse_rest = statistic(problem, call.lse_rest).as_rows()},
-             problem.sequences.positions,
-             problem.cache,
-             {},
-             prepare_.k,
-             prepare_.v,
-             scores,
-             prescale,
-             problem.k_scale,
-             problem.mask,
-             problem.block_mask.by_query.layout,
-             problem.dropout};
-  if (problem.batch == 0 || problem.heads == 0 || problem.queries == 0) return;
-  take_queries(call, arena);
-  take_jobs(problem, gpu, arena);
+  attend_.sequences = problem.sequences;
+  attend_.cache = problem.cache;
+  attend_.k = k.as_elements();
+  attend_.v = v.as_elements();
+  attend_.k_scale = problem.k_scale;
+  attend_.v_scale = problem.v_scale;
+  if (problem.batch > 0 && problem.heads > 0 && problem.queries > 0) {
+    take_options(call);
+    take_queries(call, arena);
+    take_jobs(problem, gpu, arena);
+  }
+  static_cast<Planning&>(prepare_) = attend_;
+  prepare_.eight_bits = kernel_.tile.eight_bits != 0;
+  prepare_.new_k = new_k.as_elements();
+  prepare_.new_v = new_tokens(problem, call.new_v, problem.v_dim).as_elements();
+  prepare_.k = attend_.k;
+  prepare_.v = attend_.v;
+  prepare_.k_scale = problem.k_scale;
+  prepare_.v_scale = problem.v_scale;
+}
+
+void Plan::take_options(const CacheCall& call) {
+  const Problem& problem = call.problem;
+  attend_.scores = weighting_of(problem).scores;
+  attend_.prescale = take_prescale(attend_.scores);
+  attend_.scale = attend_.scores.scale;
+  attend_.rate = attend_.scores.rate;
+  attend_.mask = problem.mask;
+  attend_.blocks = problem.block_mask.by_query.layout;
+  attend_.dropout = problem.dropout;
+  attend_.dropout_gain = static_cast<float>(problem.dropout_gain);
+  attend_.sinks = problem.sinks;
+  attend_.out = per_query(problem, call.out, problem.v_dim).as_elements();
+  attend_.lse = statistic(problem, call.lse).as_rows();
+  attend_.lse_rest = statistic(problem, call.lse_rest).as_rows();
 }
 
 void Plan::take_queries(const CacheCall& call, Arena& arena) {
@@ -113,32 +118,35 @@ void Plan::take_queries(const CacheCall& call, Arena& arena) {
 }
 
 void Plan::take_jobs(const Problem& problem, const Gpu& gpu, Arena& arena) {
-  const int size = kernel_.tile.size();
-  const i64 blocks_a_job = i64{attend_.kv_heads} * attend_.slices;
-  const i64 rows = i64{problem.queries} * problem.group();
-  if (rows > rules::kMaxLength) {
-    throw std::invalid_argument("q has more than " + std::to_string(rules::kMaxLength) +
-                                " queries for each KV head of a sequence; split the call");
-  }
-  const i64 tiles = problem.batch * most_tiles(problem, static_cast<int>(rows), size);
+  const Tile& tile = kernel_.tile;
+  const int slices = ceil_div(problem.v_dim, tile.width);
+  const i64 blocks_a_job = i64{problem.kv_heads} * slices;
+  const int rows = problem.queries * problem.group();
+  const i64 tiles = problem.batch * most_tiles(problem, rows, tile.size());
   const i64 sequences = lesser<i64>(problem.sequences.size(), i64{problem.batch} * problem.queries);
-  const Splitting splitting = splitting_of(problem, size, blocks_a_job, gpu);
+  const Splitting splitting = splitting_of(problem, tile, blocks_a_job, gpu);
   const i64 cut = splitting.most_cut_jobs(problem.batch_invariant ? sequences : tiles);
-  expect_few_tiles(tiles + cut, blocks_a_job, size);
+  const i64 jobs = lesser(tiles + cut, tiles * splitting.most_pieces);
+  expect_few_tiles(jobs, blocks_a_job, tile.size());
+  const bool listed = problem.sequences.packed() || problem.batch > 32 || rows > tile.size();
 
-  prepare_.splitting = splitting;
-  prepare_.job_count = static_cast<int>(tiles + cut);
-  attend_.jobs = prepare_.jobs = arena.take<Job>(prepare_.job_count);
-  attend_.part_rows = static_cast<int>(std::min<i64>({rows, size, splitting.most_rows}));
-  blocks_ = prepare_.job_count * blocks_a_job;
-  cut_blocks_ = cut * blocks_a_job;
-  attend_.parts =
-      arena.take<float>(i64{cut_blocks_} * attend_.part_rows * part_floats(attend_.width));
+  attend_.splitting = splitting;
+  attend_.group = rules::Divisor::of(problem.group());
+  attend_.tile_size = rules::Divisor::of(tile.size());
+  attend_.jobs = listed ? arena.take<Job>(jobs) : nullptr;
+  attend_.job_count = static_cast<int>(jobs);
+  attend_.blocks_a_job = rules::Divisor::of(static_cast<int>(blocks_a_job));
+  attend_.slices = rules::Divisor::of(slices);
+  attend_.width = tile.width;
+  attend_.part_rows = std::min({rows, tile.size(), splitting.most_rows});
+  blocks_ = jobs * blocks_a_job;
+  cut_blocks_ = listed || cut == 0 ? cut * blocks_a_job : blocks_;
+  const i64 parts = i64{cut_blocks_} * attend_.part_rows * ceil_div(tile.width, kPartWidth);
+  attend_.parts = arena.take<float>(parts * part_floats(kPartWidth));
 }
 
 void Plan::run(const Queue& queue) const {
-  const i64 copies = greater(prepare_.new_k.count() / prepare_.new_k.size.column,
-                             prepare_.staged_q.count() / greater(prepare_.staged_q.size.column, 1));
+  const i64 copies = greater(head_count(prepare_.new_k.size), head_count(prepare_.staged_q.size));
   if (blocks_ == 0 && copies == 0) return;
   const Operands& operands = kernel_.build.operands;
   const auto utility = [&](Utility which) {
@@ -146,7 +154,8 @@ void Plan::run(const Queue& queue) const {
                                                static_cast<int>(operands.element)});
   };
   // All are loaded first, so that a failure appends nothing.
-  CUfunction prepare = utility(Utility::prepare_decoding);
+  const bool prepares = copies > 0 || attend_.jobs != nullptr;
+  CUfunction prepare = prepares ? utility(Utility::prepare_decoding) : nullptr;
   CUfunction attend = kernel_for(queue.gpu, kernel_);
   CUfunction join = utility(Utility::join_pieces);
 
@@ -157,10 +166,11 @@ void Plan::run(const Queue& queue) const {
                   .stream = queue.stream,
                   .early = queue.target.architecture.code_path >= kHopper};
   };
-  launch(prepare, shape(1 + utility_blocks(32 * copies, queue.gpu), kUtilityThreads), &prepare_);
+  launch(prepare, shape(prepares ? 1 + utility_blocks(32 * copies, queue.gpu) : 0, kUtilityThreads),
+         &prepare_);
   launch(attend, shape(blocks_, kernel_.tile.threads(), kernel_.tile.shared_bytes(operands)),
          &attend_);
-  launch(join, shape(cut_blocks_, kUtilityThreads), static_cast<const Results*>(&attend_));
+  launch(join, shape(cut_blocks_, kJoinThreads), static_cast<const Results*>(&attend_));
 }
 
 }  // namespace ioattn::cuda::decode

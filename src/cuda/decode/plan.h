@@ -16,6 +16,7 @@ class Plan {
   void run(const Queue& queue) const;
 
  private:
+  void take_options(const CacheCall& call);
   void take_queries(const CacheCall& call, Arena& arena);
   void take_jobs(const Problem& problem, const Gpu& gpu, Arena& arena);
 

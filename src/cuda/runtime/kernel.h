@@ -42,7 +42,7 @@ struct Launch {
   unsigned threads = 1;
   unsigned shared_bytes = 0;
   CUstream stream = nullptr;
-  /// From sm_90 on: it may start under the kernel before it, and calls ptx::follow_earlier_kernel.
+  /// From sm_90 on: it may start under the kernel before it, and calls ptx::await_earlier_kernel.
   bool early = false;
 };
 

@@ -98,9 +98,11 @@ class AttendBlock {
   IOATTN_DEVICE void join_warps() const {
     for (int row = warp_row_ / kWarpRows; row < place_.rows.size(); row += kTile.warps) {
       for_each_four(kTile.width, [&](int column) {
-        const Sums sums = Sums::joined<kTile.warps>(p_, warp_part(row), few_rows_ ? kTile.warps : 1,
-                                                    kWarpRows * kPartFloats, column);
-        if (place_.pieces > 1) return sums.store(own_part(p_, row), kTile.width, column);
+        const Sums sums = Sums::joined<kTile.warps, kWarpRows * kPartFloats>(
+            {warp_part(row) + column, warp_part(row) + kTile.width}, few_rows_ ? kTile.warps : 1,
+            p_.rate);
+        if (place_.pieces > 1)
+          return sums.store(part_of_piece(p_, place_, row, column, place_.piece));
         end_row<kElement>(p_, place_, row, column, sums);
       });
     }
@@ -117,7 +119,8 @@ class AttendBlock {
 
 template <Operands kOps, mma::Method kMethod, Tile kTile>
 IOATTN_DEVICE void attend(const AttendParams& p) {
-  ptx::follow_earlier_kernel();
+  ptx::await_earlier_kernel();
+  ptx::admit_next_kernel();
   const Place place(p);
   if (place.pieces > 0) AttendBlock<kOps, kMethod, kTile>(p, place).run();
 }

@@ -8,16 +8,17 @@ namespace ioattn::cuda::decode {
 
 template <Element kElement>
 IOATTN_DEVICE void join_pieces(const Results& p) {
-  constexpr int kWarps = kUtilityThreads / 32;
-  ptx::follow_earlier_kernel();
+  // The kernel before has admitted this one only after its own wait, so the jobs are settled.
+  ptx::admit_next_kernel();
   const Place place(p);
-  if (place.pieces < 2) return;
-  const i64 stride = i64{p.kv_heads} * p.slices * p.part_rows * part_floats(p.width);
   const int first = static_cast<int>(threadIdx.x / 32) * place.pieces + place.piece;
-  for (int row = first; row < place.rows.size(); row += kWarps * place.pieces) {
-    const float* parts = own_part(p, row) - place.piece * stride;
+  if (blockIdx.x == 0) ptx::await_earlier_kernel();
+  if (place.pieces < 2 || first >= place.rows.size()) return;
+  ptx::await_earlier_kernel();
+  for (int row = first; row < place.rows.size(); row += kJoinThreads / 32 * place.pieces) {
     for_each_four(p.width, [&](int column) {
-      const Sums sums = Sums::joined<16>(p, parts, place.pieces, stride, column);
+      const Sums sums = Sums::joined<16, part_floats(kPartWidth)>(
+          part_of_piece(p, place, row, column, 0), place.pieces, p.rate);
       end_row<kElement>(p, place, row, column, sums);
     });
   }

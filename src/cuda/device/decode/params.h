@@ -7,11 +7,17 @@
 
 #include "cuda/device/mma/params.h"
 #include "rules/cache.h"
+#include "rules/divisor.h"
 
 namespace ioattn::cuda::decode {
 
 /// After a row's sums come its largest score and its total weight, and padding against conflicts.
 IOATTN_RULE int part_floats(int width) { return width + 8; }
+
+/// In the workspace, a wider row leaves several parts.
+inline constexpr int kPartWidth = 128;
+
+inline constexpr int kJoinThreads = 128;
 
 struct Tile {
   int warps;
@@ -58,14 +64,14 @@ struct alignas(16) Job {
 
 /// Into how many pieces a sequence's keys are cut.
 struct Splitting {
-  int wanted_jobs;  ///< 0 if the pieces must not depend on other sequences.
+  float share_of_work;  ///< For one job. 0 if the pieces must not depend on other sequences.
   int least_keys;
   int most_pieces;
   int most_rows;  ///< Of a sequence that is cut.
 
   /// `work` sums the keys of all tiles.
   [[nodiscard]] IOATTN_RULE int pieces(int rows, int keys, float work) const {
-    const float even = wanted_jobs > 0 ? work / static_cast<float>(wanted_jobs) : 0;
+    const float even = work * share_of_work;
     const float shares = static_cast<float>(keys) / greater(even, static_cast<float>(least_keys));
     const int nearest = (static_cast<int>(2 * shares) + 1) / 2;
     return rows > most_rows ? 1 : clamped(nearest, 1, most_pieces);
@@ -75,18 +81,21 @@ struct Splitting {
   /// two pieces of one and a half shares.
   [[nodiscard]] IOATTN_RULE i64 most_cut_jobs(i64 tiles) const {
     const i64 all = most_pieces > 1 ? tiles * most_pieces : 0;
-    return wanted_jobs > 0 ? lesser<i64>(all, wanted_jobs * 4 / 3 + 2) : all;
+    return share_of_work > 0 ? lesser(all, static_cast<i64>(4 / (3 * share_of_work)) + 1) : all;
   }
 };
 
-struct PrepareParams {
+struct Planning {
   rules::Sequences sequences;
   rules::Cache cache;
   Splitting splitting;
-  Job* jobs;
+  rules::Divisor group;
+  rules::Divisor tile_size;
+  Job* jobs;  ///< Null if there is no list: then at most 32 unpacked sequences have a tile each.
   int job_count;
-  int group;
-  int tile_size;
+};
+
+struct PrepareParams : Planning {
   bool eight_bits;
   Elements new_k, new_v, k, v;
   rules::Broadcast k_scale, v_scale;
@@ -94,14 +103,11 @@ struct PrepareParams {
 };
 
 /// What the two kernels that can end a row share.
-struct Results {
-  const Job* jobs;
-  int kv_heads;
-  int slices;
-  int group;
-  int tile_size;
+struct Results : Planning {
+  rules::Divisor blocks_a_job;
+  rules::Divisor slices;
   int width;
-  float* parts;  ///< `part_rows` rows for each block whose job is a piece.
+  float* parts;  ///< Of `part_rows` rows, for each block whose job may be a piece.
   int part_rows;
   float scale;  ///< As in ScoreParams.
   float rate;
@@ -112,8 +118,6 @@ struct Results {
 };
 
 struct AttendParams : Results {
-  rules::Positions positions;
-  rules::Cache cache;
   mma::Matrix q;
   Elements k, v;
   ScoreParams scores;

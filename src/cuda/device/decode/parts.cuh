@@ -9,39 +9,44 @@
 
 namespace ioattn::cuda::decode {
 
-/// Four columns of a part.
+/// Where a lane's four columns of a part lie, and the part's totals.
+struct PartView {
+  float* values;
+  float* totals;
+};
+
 struct Sums {
   ptx::Float4 values = {};
   float top = -ptx::infinity();
   float weight = 0;
 
-  static IOATTN_DEVICE Sums load(const float* part, int width, int column) {
-    const auto total = *reinterpret_cast<const ptx::Float2*>(part + width);
-    return {*reinterpret_cast<const ptx::Float4*>(part + column), total.values[0], total.values[1]};
+  /// The lane with the part's first columns stores the totals.
+  IOATTN_DEVICE void store(PartView part) const {
+    *reinterpret_cast<ptx::Float4*>(part.values) = values;
+    if (ptx::lane() == 0) *reinterpret_cast<ptx::Float2*>(part.totals) = {top, weight};
   }
 
-  IOATTN_DEVICE void store(float* part, int width, int column) const {
-    *reinterpret_cast<ptx::Float4*>(part + column) = values;
-    if (column == 0) *reinterpret_cast<ptx::Float2*>(part + width) = {top, weight};
-  }
-
-  /// Those of `count` parts that lie `stride` apart. `kAtOnce` are in flight together.
-  template <int kAtOnce>
-  static IOATTN_DEVICE Sums joined(const Results& p, const float* parts, int count, i64 stride,
-                                   int column) {
+  /// Those of `count` parts that lie `kStride` apart. `kAtOnce` are in flight together.
+  template <int kAtOnce, int kStride>
+  static IOATTN_DEVICE Sums joined(PartView parts, int count, float rate) {
     Sums all;
-    for (int first = 0; first < count; first += kAtOnce) {
+    IOATTN_NO_UNROLL for (; count > 0; count -= kAtOnce) {
       Sums some[kAtOnce];
-      Sums more = {.top = all.top};
       IOATTN_UNROLL for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i < count) some[i] = load(parts + (first + i) * stride, p.width, column);
+        if (i >= count) continue;
+        const auto totals = *reinterpret_cast<const ptx::Float2*>(parts.totals + i * kStride);
+        some[i].values = *reinterpret_cast<const ptx::Float4*>(parts.values + i * kStride);
+        some[i].top = totals.values[0];
+        some[i].weight = totals.values[1];
       }
+      Sums more = {.top = all.top};
       IOATTN_UNROLL for (const Sums& one : some)
         more.top = ptx::max(more.top, one.top);
-      more.add(all, p.rate);
+      more.add(all, rate);
       IOATTN_UNROLL for (const Sums& one : some)
-        more.add(one, p.rate);
+        more.add(one, rate);
       all = more;
+      parts = {parts.values + kAtOnce * kStride, parts.totals + kAtOnce * kStride};
     }
     return all;
   }
@@ -56,15 +61,22 @@ struct Sums {
   }
 };
 
-/// Row `index` of the parts of this block.
-IOATTN_DEVICE float* own_part(const Results& p, int index) {
-  return p.parts + (i64{blockIdx.x} * p.part_rows + index) * part_floats(p.width);
+/// In the workspace, where the pieces of a row are adjacent.
+IOATTN_DEVICE PartView part_of_piece(const Results& p, const Place& place, int row, int column,
+                                     int piece) {
+  const int each = ceil_div(p.width, kPartWidth);
+  const int first_block =
+      static_cast<int>(blockIdx.x) - place.block - place.piece * p.blocks_a_job.value;
+  const int own = (place.block * p.part_rows + row) * each + column / kPartWidth;
+  const i64 index = i64{first_block} * p.part_rows * each + i64{own} * place.pieces + piece;
+  float* part = p.parts + index * part_floats(kPartWidth);
+  return {part + column % kPartWidth, part + kPartWidth};
 }
 
 /// Calls visit(column) for each of the lane's fours.
 template <class Visit>
 IOATTN_DEVICE void for_each_four(int width, Visit visit) {
-  for (int column = 4 * ptx::lane(); column < width; column += 4 * 32) visit(column);
+  for (int column = 4 * ptx::lane(); column < width; column += kPartWidth) visit(column);
 }
 
 /// Writes the results of the block's row `index`, given its sums over all keys.
@@ -79,11 +91,11 @@ IOATTN_DEVICE void end_row(const Results& p, const Place& place, int index, int 
     gain *= total.join(number_of_head<kElement>(p.sinks, 0, head));
   const float factor = total.sum == 0 ? 0 : gain / total.sum;
   column += place.first_column;
+  auto* out =
+      static_cast<char*>(p.out.at({sequence.batch, sequence.first_query + query, head, column}));
   IOATTN_UNROLL for (int i = 0; i < 4; ++i) {
-    if (column + i >= p.out.size.column) break;
-    store_number<kElement>(
-        sums.values.values[i] * factor,
-        p.out.at({sequence.batch, sequence.first_query + query, head, column + i}));
+    if (column + i < p.out.size.column)
+      store_number<kElement>(sums.values.values[i] * factor, out + i * p.out.column_stride);
   }
   if (column > 0 || p.lse.data == nullptr) return;
   const float lse = statistic(p.lse, sequence, query, head) = total.lse();

@@ -2,7 +2,7 @@
 // of a token at a time: it appends a key or a value, or rotates and aligns a query.
 #pragma once
 
-#include "cuda/device/decode/plan.cuh"
+#include "cuda/device/decode/jobs.cuh"
 #include "cuda/device/numbers.cuh"
 #include "cuda/device/packing.cuh"
 #include "rules/float8.h"
@@ -50,10 +50,11 @@ class TokenCopies {
   template <class Visit>
   IOATTN_DEVICE void for_each_head(Index size, Visit visit) const {
     constexpr int kWarps = kUtilityThreads / 32;
-    size.column = 1;
-    const i64 stride = i64{gridDim.x - 1} * kWarps;
-    for (i64 i = i64{blockIdx.x - 1} * kWarps + threadIdx.x / 32; i < size.count(); i += stride) {
-      const Index at = size.at(i);
+    const int heads = size.batch * size.row * size.head;
+    const int first = static_cast<int>((blockIdx.x - 1) * kWarps + threadIdx.x / 32);
+    for (int i = first; i < heads; i += static_cast<int>(gridDim.x - 1) * kWarps) {
+      const int token = i / size.head;
+      const Index at = {.batch = token / size.row, .row = token % size.row, .head = i % size.head};
       const int number = p_.sequences.packed() ? p_.sequences.holder_of(at.row) : at.batch;
       const rules::CachedSequence sequence = p_.cache.sequence(p_.sequences, number);
       if (!sequence.outside) visit(sequence, at);
@@ -73,10 +74,11 @@ class TokenCopies {
 
 template <Element kElement>
 IOATTN_DEVICE void prepare_decoding(const PrepareParams& p) {
-  ptx::follow_earlier_kernel();
+  ptx::await_earlier_kernel();
+  ptx::admit_next_kernel();
   const bool valid = !p.sequences.packed() || offsets_in_order(p.sequences);
-  if (blockIdx.x == 0) return list_jobs(p, valid);
-  if (!valid) return;
+  if (blockIdx.x == 0 && p.jobs != nullptr) list_jobs(p, valid);
+  if (blockIdx.x == 0 || !valid) return;
   const TokenCopies<kElement> copies(p);
   copies.append(p.new_k, p.k, p.k_scale, p.cache.rotary);
   copies.append(p.new_v, p.v, p.v_scale, {});

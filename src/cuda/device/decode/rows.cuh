@@ -63,8 +63,8 @@ class WarpRows {
     const ScoreParams& p = p_.scores;
     const auto with_alibi = [&](float term) {
       if constexpr (kOn.alibi == 0) return term;
-      const auto alibi =
-          rules::Alibi<float>::at(slopes_[r], p_.positions, sequence_, rows_[r].query, own);
+      const auto alibi = rules::Alibi<float>::at(slopes_[r], p_.sequences.positions, sequence_,
+                                                 rows_[r].query, own);
       return alibi.add_to<Math<kElement>>(term, alibi.corner - static_cast<float>(offset));
     };
     if constexpr (kOn.softcap != 0) x = p.softcap.squash<Math<kElement>>(x);

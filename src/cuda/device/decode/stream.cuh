@@ -42,7 +42,12 @@ class KeyStream {
         alone_(alone),
         keys_(place.keys(kSize)),
         loading_(keys_.begin / kSize * kSize) {
-    IOATTN_UNROLL for (int slot = 0; slot < kSlots - 1; ++slot)
+    const bool values = ptx::lane() >= kWarpRows;
+    tensor_ = values ? p.v.rows : p.k.rows;
+    tensor_.data +=
+        place.kv_head * tensor_.head_stride + (values ? place.first_column * p.v.column_stride : 0);
+    if (p.cache.paged()) prefetch_pages();
+    IOATTN_NO_UNROLL for (int slot = 0; slot < kSlots - 1; ++slot)
       load(slot, slot % 2 != 0);
   }
 
@@ -103,40 +108,52 @@ class KeyStream {
     return slot + (lane_row() + r * kRowsAtOnce) * kTile.columns(kOps);
   }
 
+  /// Loads would otherwise wait for the page table every few tiles.
+  IOATTN_DEVICE void prefetch_pages() const {
+    constexpr int kEntriesAtOnce = 4;
+    const int first = place_.sequence.first_key;
+    const rules::Integers table = p_.cache.table_row(place_.sequence.row);
+    const rules::Span entries =
+        rules::tiles_of({first + keys_.begin, first + keys_.end}, p_.cache.page_size);
+    for (int i = entries.begin + static_cast<int>(threadIdx.x) * kEntriesAtOnce; i < entries.end;
+         i += kTile.threads() * kEntriesAtOnce)
+      ptx::prefetch(table.address(i));
+  }
+
   IOATTN_DEVICE void load(int slot, bool values) {
     char* to = memory_ + slot * kSlotBytes;
     if (loading_ < keys_.end && values) {
-      load_rows<kTile.width>(p_.v, place_.first_column, to);
+      load_rows<kTile.width>(kWarpRows, p_.v, place_.first_column, to);
       loading_ += kSize;
     } else if (loading_ < keys_.end) {
-      find_slots();
-      load_rows<kOps.dim>(p_.k, 0, to);
+      find_row();
+      load_rows<kOps.dim>(0, p_.k, 0, to);
     }
     mma::group_copies();
   }
 
-  IOATTN_DEVICE void find_slots() {
-    const rules::CachedSequence& sequence = place_.sequence;
-    IOATTN_UNROLL for (int r = 0; r < kLaneRows; ++r) {
-      const int key = loading_ + lane_row() + r * kRowsAtOnce;
-      // A key that is not wanted asks for one that is, so that the four reads need no branch.
-      const int wanted = clamped(key, keys_.begin, keys_.end - 1);
-      slots_[r] = p_.cache.slot(sequence.row, sequence.first_key + wanted);
-      lost_ |= slots_[r].page < 0;
-      if (key != wanted) slots_[r].page = -1;
-    }
+  IOATTN_DEVICE void find_row() {
+    const int key =
+        loading_ + static_cast<int>(threadIdx.x / 32 * kWarpRows + threadIdx.x % kWarpRows);
+    // A key that is not wanted asks for one that is, which takes no branch.
+    const int wanted = clamped(key, keys_.begin, keys_.end - 1);
+    const auto [page, index] =
+        p_.cache.slot(place_.sequence.row, place_.sequence.first_key + wanted);
+    lost_ |= page < 0;
+    const char* row =
+        tensor_.data + tensor_.offset(static_cast<u32>(page), static_cast<u32>(index), 0);
+    row_ = page >= 0 && key == wanted ? row : nullptr;
   }
 
   /// With zeros for what is not wanted, or lies past the tensor's columns.
   template <int kColumns>
-  IOATTN_DEVICE void load_rows(const Elements& tensor, int first_column, char* to) const {
+  IOATTN_DEVICE void load_rows(int first_lane, const Elements& tensor, int first_column,
+                               char* to) const {
     IOATTN_UNROLL for (int r = 0; r < kLaneRows; ++r) {
-      const auto [page, index] = slots_[r];
-      const auto* from =
-          static_cast<const char*>(tensor.at({page, index, place_.kv_head, first_column}));
-      const int columns = page < 0 ? 0 : tensor.size.column - first_column;
+      const char* from = ptx::shuffle(row_, first_lane + ptx::lane() / 8 + r * kRowsAtOnce);
+      const int columns = tensor.size.column - first_column;
       if constexpr (kTile.gathers != 0) {
-        gather<kColumns>(from, tensor.column_stride, columns, to, r);
+        gather<kColumns>(from, tensor.column_stride, from != nullptr ? columns : 0, to, r);
       } else {
         IOATTN_UNROLL for (int first = 0; first < kColumns * kStoredBytes;
                            first += mma::kPanelBytes) {
@@ -144,7 +161,7 @@ class KeyStream {
           if (byte >= kColumns * kStoredBytes) continue;
           char* own =
               kTile.widens() ? own_bytes(to, r) + byte : own_piece(to, r, first / kStoredBytes);
-          mma::start_copy(own, from + byte, byte < columns * kStoredBytes);
+          mma::start_copy(own, from + byte, from != nullptr && byte < columns * kStoredBytes);
         }
       }
     }
@@ -191,7 +208,9 @@ class KeyStream {
   rules::Span keys_;
   int loading_;  ///< The first key of the tile that is loaded next.
   int slot_ = 0;
-  rules::Slot slots_[kLaneRows];
+  /// The first half of the lanes finds the warp's 16 keys, and the second half its values.
+  Rows tensor_;
+  const char* row_ = nullptr;  ///< Null if it is not wanted.
   bool lost_ = false;
 };
 

@@ -153,8 +153,19 @@ IOATTN_DEVICE u32 shuffle_xor(u32 x, int lanes) {
   return x;
 }
 
-IOATTN_DEVICE float shuffle(float x, int from) {
-  asm volatile("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+f"(x) : "r"(from));
+IOATTN_DEVICE u32 shuffle_word(u32 x, int from) {
+  asm volatile("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+r"(x) : "r"(from));
+  return x;
+}
+
+/// The value that lane `from` % 32 has.
+template <class T>
+IOATTN_DEVICE T shuffle(T x, int from) {
+  u32 words[sizeof(T) / 4];
+  memcpy(words, &x, sizeof x);
+  IOATTN_UNROLL for (u32& word : words)
+    word = shuffle_word(word, from);
+  memcpy(&x, words, sizeof x);
   return x;
 }
 

@@ -60,6 +60,10 @@ IOATTN_DEVICE void load_read_only(const void* address, u32 (&words)[4]) {
                : "l"(address));
 }
 
+IOATTN_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 IOATTN_DEVICE int fetch_and_add(int* counter, int amount) {
   int old;
   asm volatile("atom.relaxed.gpu.add.s32 %0, [%1], %2;"

@@ -30,11 +30,15 @@ IOATTN_DEVICE void arrive_at(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/// Comes first in a kernel that is launched early. It lets the next such kernel start, and waits
-/// until the one before has ended and its writes are visible.
-IOATTN_DEVICE void follow_earlier_kernel() {
-  if constexpr (kCodePath >= 90)
-    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+/// In a kernel that is launched early: waits until the one before has ended, and its writes are
+/// visible. At least one block must.
+IOATTN_DEVICE void await_earlier_kernel() {
+  if constexpr (kCodePath >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+/// Once all blocks have said so, the next kernel may start if it is launched early.
+IOATTN_DEVICE void admit_next_kernel() {
+  if constexpr (kCodePath >= 90) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 /// A barrier in shared memory. A phase ends when all arrivals, and all expected bytes, are in.
