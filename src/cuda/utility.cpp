@@ -9,7 +9,7 @@ enum class Variant : std::uint8_t { none, number, element };
 struct Names {
   const char *header, *function, *params;
   Variant variant = Variant::none;
-  const char* scope = "ioattn::cuda";
+  bool decodes = false;  ///< Such a kernel runs few threads, and cannot afford a spill.
 };
 
 Names names_of(Utility utility) {
@@ -24,9 +24,8 @@ Names names_of(Utility utility) {
        {"merge.cuh", "upload", "UploadParams"},
        {"merge.cuh", "merge", "MergeParams", Variant::element},
        {"merge.cuh", "merge_backward", "MergeParams", Variant::element},
-       {"decode/prepare.cuh", "prepare_decoding", "PrepareParams", Variant::element,
-        "ioattn::cuda::decode"},
-       {"decode/join.cuh", "join_pieces", "Results", Variant::element, "ioattn::cuda::decode"}}};
+       {"decode/prepare.cuh", "prepare_decoding", "PrepareParams", Variant::element, true},
+       {"decode/join.cuh", "join_pieces", "Results", Variant::element, true}}};
   return kNames.at(static_cast<std::size_t>(utility));
 }
 
@@ -44,12 +43,12 @@ KernelSource source_of(const UtilityKernel& kernel) {
   if (names.variant == Variant::number) argument = std::to_string(kernel.variant);
   if (names.variant == Variant::element) argument = spell(static_cast<Element>(kernel.variant));
   return source_of(Stub{.header = names.header,
-                        .scope = names.scope,
+                        .scope = names.decodes ? "ioattn::cuda::decode" : "ioattn::cuda",
                         .function = names.function,
                         .template_arguments = argument,
                         .params = names.params,
                         .threads = kUtilityThreads,
-                        .takes_all_registers = kernel.utility == Utility::join_pieces,
+                        .takes_all_registers = names.decodes,
                         .architecture = kernel.architecture});
 }
 

@@ -43,10 +43,10 @@ Array stored(const Problem& problem, const View& view, int columns) {
   return array;
 }
 
-i64 head_count(const Index& size) { return i64{size.batch} * size.row * size.head; }
-
-void expect_few_rows(const char* name, const Array& tokens) {
-  if (static_cast<double>(tokens.batch) * tokens.rows * tokens.heads <= rules::kMaxLength) return;
+/// Over all tokens. Throws if they are too many to number.
+u32 count_heads(const char* name, const Array& tokens) {
+  const double count = static_cast<double>(tokens.batch) * tokens.rows * tokens.heads;
+  if (count <= rules::kMaxLength) return static_cast<u32>(count);
   throw std::invalid_argument(name + (" has more than " + std::to_string(rules::kMaxLength)) +
                               " rows over all its heads, too many for a GPU; split the batch");
 }
@@ -66,8 +66,6 @@ Plan::Plan(const CacheCall& call, const Gpu& gpu, const Target& target, Arena& a
   const Array k = stored(problem, call.k, problem.dim);
   const Array v = stored(problem, call.v, problem.v_dim);
   const Array new_k = new_tokens(problem, call.new_k, problem.dim);
-  expect_few_rows("q", per_query(problem, call.q, problem.dim));
-  expect_few_rows("new_k", new_k);
   kernel_ = kernel_of(problem, target, in_whole_pieces(k) && in_whole_pieces(v));
 
   attend_.sequences = problem.sequences;
@@ -83,6 +81,7 @@ Plan::Plan(const CacheCall& call, const Gpu& gpu, const Target& target, Arena& a
   }
   static_cast<Planning&>(prepare_) = attend_;
   prepare_.eight_bits = kernel_.tile.eight_bits != 0;
+  prepare_.new_heads = count_heads("new_k", new_k);
   prepare_.new_k = new_k.as_elements();
   prepare_.new_v = new_tokens(problem, call.new_v, problem.v_dim).as_elements();
   prepare_.k = attend_.k;
@@ -109,7 +108,9 @@ void Plan::take_options(const CacheCall& call) {
 
 void Plan::take_queries(const CacheCall& call, Arena& arena) {
   Array q = per_query(call.problem, call.q, call.problem.dim);
+  const u32 heads = count_heads("q", q);
   if (call.problem.cache.rotary.on() || !in_whole_pieces(q)) {
+    prepare_.staged_heads = heads;
     prepare_.q = q.as_elements();
     q = take_padded(q, arena);
     prepare_.staged_q = q.as_elements();
@@ -146,7 +147,7 @@ void Plan::take_jobs(const Problem& problem, const Gpu& gpu, Arena& arena) {
 }
 
 void Plan::run(const Queue& queue) const {
-  const i64 copies = greater(head_count(prepare_.new_k.size), head_count(prepare_.staged_q.size));
+  const i64 copies = prepare_.copies();
   if (blocks_ == 0 && copies == 0) return;
   const Operands& operands = kernel_.build.operands;
   const auto utility = [&](Utility which) {

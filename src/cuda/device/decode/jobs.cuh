@@ -5,6 +5,7 @@
 #include "cuda/device/decode/params.h"
 #include "cuda/device/elements.cuh"
 #include "cuda/device/fragment.cuh"
+#include "cuda/device/piece.cuh"
 #include "cuda/device/ptx/sync.cuh"
 
 namespace ioattn::cuda::decode {
@@ -41,6 +42,15 @@ IOATTN_DEVICE float sum_of_block(float x) {
   return total;
 }
 
+/// An assignment would go a byte at a time.
+IOATTN_DEVICE void store(const Job& job, Job* to) {
+  Piece pieces[sizeof(Job) / Piece::kBytes];
+  memcpy(pieces, &job, sizeof job);
+  auto* next = reinterpret_cast<Piece*>(to);
+  IOATTN_UNROLL for (const Piece& piece : pieces)
+    *next++ = piece;
+}
+
 /// Pieces come first. Unless the offsets are `valid`, one empty sequence has all the queries.
 IOATTN_DEVICE void list_jobs(const Planning& p, bool valid) {
   __shared__ int listed;
@@ -66,8 +76,9 @@ IOATTN_DEVICE void list_jobs(const Planning& p, bool valid) {
       if ((pieces == 1) != (whole != 0)) return;
       Job* job = p.jobs + ptx::fetch_and_add(&listed, load.tiles * pieces);
       // Under a causal mask the last rows cost most.
-      for (int tile = load.tiles - 1; tile >= 0; --tile) {
-        for (int piece = 0; piece < pieces; ++piece) *job++ = {load.sequence, tile, piece, pieces};
+      IOATTN_NO_UNROLL for (int tile = load.tiles - 1; tile >= 0; --tile) {
+        IOATTN_NO_UNROLL for (int piece = 0; piece < pieces; ++piece)
+          store({load.sequence, tile, piece, pieces}, job++);
       }
     });
     ptx::sync_block();

@@ -99,7 +99,11 @@ struct PrepareParams : Planning {
   bool eight_bits;
   Elements new_k, new_v, k, v;
   rules::Broadcast k_scale, v_scale;
-  Elements q, staged_q;  ///< The second is empty if q serves as it is.
+  Elements q, staged_q;
+  u32 new_heads;     ///< Over all new tokens.
+  u32 staged_heads;  ///< Over all queries. 0 if q serves as it is.
+
+  [[nodiscard]] IOATTN_RULE u32 copies() const { return 2 * new_heads + staged_heads; }
 };
 
 /// What the two kernels that can end a row share.

@@ -9,80 +9,95 @@
 
 namespace ioattn::cuda::decode {
 
+/// One head of one token.
 template <Element kElement>
-class TokenCopies {
+class TokenCopy {
  public:
-  IOATTN_DEVICE explicit TokenCopies(const PrepareParams& p) : p_(p) {}
+  IOATTN_DEVICE TokenCopy(const PrepareParams& p, const Elements& tokens, int number)
+      : p_(p), tokens_(tokens) {
+    const Index& size = tokens.size;
+    const int token = number / size.head;
+    at_ = {.batch = token / size.row, .row = token % size.row, .head = number % size.head};
+    const rules::Sequences& sequences = p.sequences;
+    sequence_ =
+        p.cache.sequence(sequences, sequences.packed() ? sequences.holder_of(at_.row) : at_.batch);
+  }
 
-  IOATTN_DEVICE void append(const Elements& from, const Elements& cache,
-                            const rules::Broadcast& scales, const rules::Rotary& rotary) const {
-    for_each_head(from.size, [&](const rules::CachedSequence& sequence, Index at) {
-      const int position = sequence.appended.begin + at.row - sequence.first_query;
-      const auto [page, index] = p_.cache.slot(sequence.row, position);
-      if (page < 0) return;
-      const float scale = scale_of_head(scales, at.head);
-      for (int c = ptx::lane(); c < from.size.column; c += 32) {
-        const float x = turned(from, at, c, rotary, position);
-        void* to = cache.at({page, index, at.head, c});
-        if (p_.eight_bits) {
-          *static_cast<unsigned char*>(to) = rules::to_float8(x / scale);
-        } else {
-          store_number<kElement>(x, to);
-        }
-      }
+  IOATTN_DEVICE void append(const Elements& cache, const rules::Broadcast& scales,
+                            const rules::Rotary& rotary) const {
+    if (sequence_.outside) return;
+    const int position = sequence_.appended.begin + at_.row - sequence_.first_query;
+    const auto [page, index] = p_.cache.slot(sequence_.row, position);
+    const float scale = scale_of_head(scales, at_.head);
+    const bool has_page = page >= 0;
+    copy(rotary, position, cache, {page, index, at_.head, 0}, [&](float x, void* to) {
+      if (has_page && p_.eight_bits) *static_cast<unsigned char*>(to) = rules::to_float8(x / scale);
+      if (has_page && !p_.eight_bits) store_number<kElement>(x, to);
     });
   }
 
-  IOATTN_DEVICE void stage_queries() const {
+  IOATTN_DEVICE void stage_query() const {
+    if (sequence_.outside) return;
     const rules::Rotary& rotary = p_.cache.rotary;
-    for_each_head(p_.staged_q.size, [&](const rules::CachedSequence& sequence, Index at) {
-      const int position =
-          rotary.position_of_query(sequence.appended.begin, at.row - sequence.first_query);
-      for (int c = ptx::lane(); c < p_.staged_q.size.column; c += 32) {
-        const float x = c < p_.q.size.column ? turned(p_.q, at, c, rotary, position) : 0;
-        store_number<kElement>(x, p_.staged_q.at({at.batch, at.row, at.head, c}));
-      }
-    });
+    const int position =
+        rotary.position_of_query(sequence_.appended.begin, at_.row - sequence_.first_query);
+    copy(rotary, position, p_.staged_q, at_,
+         [](float x, void* to) { store_number<kElement>(x, to); });
   }
 
  private:
-  /// Of the sequences that attend.
-  template <class Visit>
-  IOATTN_DEVICE void for_each_head(Index size, Visit visit) const {
-    constexpr int kWarps = kUtilityThreads / 32;
-    const int heads = size.batch * size.row * size.head;
-    const int first = static_cast<int>((blockIdx.x - 1) * kWarps + threadIdx.x / 32);
-    for (int i = first; i < heads; i += static_cast<int>(gridDim.x - 1) * kWarps) {
-      const int token = i / size.head;
-      const Index at = {.batch = token / size.row, .row = token % size.row, .head = i % size.head};
-      const int number = p_.sequences.packed() ? p_.sequences.holder_of(at.row) : at.batch;
-      const rules::CachedSequence sequence = p_.cache.sequence(p_.sequences, number);
-      if (!sequence.outside) visit(sequence, at);
+  /// Calls store(value, address) for each column of `tensor`, with zeros for those the token lacks.
+  template <class Store>
+  IOATTN_DEVICE void copy(const rules::Rotary& rotary, int position, const Elements& tensor,
+                          const Index& row, Store store) const {
+    constexpr int kAtOnce = 4;
+    const auto* from = static_cast<const char*>(tokens_.at(at_));
+    auto* to = static_cast<char*>(tensor.at(row));
+    const auto channel = [&](int c) {
+      return load_number<kElement>(from + c * tokens_.column_stride);
+    };
+    const auto angle = [](const rules::Broadcast& table, i64 i) {
+      return number_at<kElement>(table, i);
+    };
+    IOATTN_NO_UNROLL for (int first = ptx::lane(); first < tensor.size.column;
+                          first += 32 * kAtOnce) {
+      float values[kAtOnce];
+      IOATTN_UNROLL for (int i = 0; i < kAtOnce; ++i)
+        values[i] = rotary.turned(position, lesser(first + 32 * i, tokens_.size.column - 1),
+                                  channel, angle);
+      IOATTN_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+        const int c = first + 32 * i;
+        if (c < tensor.size.column)
+          store(c < tokens_.size.column ? values[i] : 0, to + c * tensor.column_stride);
+      }
     }
   }
 
-  static IOATTN_DEVICE float turned(const Elements& tokens, const Index& at, int column,
-                                    const rules::Rotary& rotary, int position) {
-    return rotary.turned(
-        position, column,
-        [&](int c) { return load_number<kElement>(tokens.at({at.batch, at.row, at.head, c})); },
-        [](const rules::Broadcast& table, i64 index) { return number_at<kElement>(table, index); });
-  }
-
   const PrepareParams& p_;
+  const Elements& tokens_;
+  Index at_;
+  rules::CachedSequence sequence_;
 };
 
 template <Element kElement>
 IOATTN_DEVICE void prepare_decoding(const PrepareParams& p) {
+  constexpr u32 kWarps = kUtilityThreads / 32;
   ptx::await_earlier_kernel();
   ptx::admit_next_kernel();
   const bool valid = !p.sequences.packed() || offsets_in_order(p.sequences);
   if (blockIdx.x == 0 && p.jobs != nullptr) list_jobs(p, valid);
   if (blockIdx.x == 0 || !valid) return;
-  const TokenCopies<kElement> copies(p);
-  copies.append(p.new_k, p.k, p.k_scale, p.cache.rotary);
-  copies.append(p.new_v, p.v, p.v_scale, {});
-  copies.stage_queries();
+  const u32 keys = p.new_heads;
+  for (u32 i = (blockIdx.x - 1) * kWarps + threadIdx.x / 32; i < p.copies();
+       i += (gridDim.x - 1) * kWarps) {
+    if (i < keys) {
+      TokenCopy<kElement>(p, p.new_k, static_cast<int>(i)).append(p.k, p.k_scale, p.cache.rotary);
+    } else if (i < 2 * keys) {
+      TokenCopy<kElement>(p, p.new_v, static_cast<int>(i - keys)).append(p.v, p.v_scale, {});
+    } else {
+      TokenCopy<kElement>(p, p.q, static_cast<int>(i - 2 * keys)).stage_query();
+    }
+  }
 }
 
 }  // namespace ioattn::cuda::decode

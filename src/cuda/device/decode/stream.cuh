@@ -22,7 +22,7 @@ IOATTN_DEVICE Piece widened(const char* from) {
   IOATTN_UNROLL for (int i = 0; i < kCount; ++i) {
     const u32 word = bytes.words[i / 4];
     if constexpr (ptx::kCodePath >= 90) {
-      if (i % 2 == 0) halves.words[i / 2] = ptx::float8_pair_to_fp16(word >> 8 * (i % 4));
+      if (i % 4 == 0) ptx::float8_to_fp16(word, halves.words + i / 2);
       values[i] = halves.at<Element::fp16>(i);
     } else {
       values[i] = rules::from_float8(word >> 8 * (i % 4));

@@ -102,11 +102,11 @@ IOATTN_DEVICE float unpack(u32 pair, int half) {
   }
 }
 
-/// The two e4m3 numbers in the low 16 bits. From sm_89 on.
-IOATTN_DEVICE u32 float8_pair_to_fp16(u32 bytes) {
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(bytes)));
-  return pair;
+/// Turns a word of four e4m3 numbers into two pairs. From sm_89 on.
+IOATTN_DEVICE void float8_to_fp16(u32 bytes, u32* pairs) {
+  asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h;}"
+      : "=r"(pairs[0]), "=r"(pairs[1])
+      : "r"(bytes));
 }
 
 IOATTN_DEVICE u32 rotate_left(u32 x, u32 bits) {
