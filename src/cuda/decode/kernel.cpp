@@ -10,6 +10,8 @@
 namespace ioattn::cuda::decode {
 namespace {
 
+// With two blocks on each multiprocessor this hides an H100's latency. Twice as much was 2% slower.
+constexpr int kRingBytes = 48 * 1024;
 constexpr int kMostSlots = 6;
 constexpr int kNarrowestSlice = 64;
 
@@ -17,9 +19,10 @@ constexpr int kNarrowestSlice = 64;
 std::optional<Tile> fit(Tile tile, const Operands& operands, const Target& target) {
   const bool asynchronous = target.architecture.code_path >= 80 && tile.gathers == 0;
   for (tile.warps = 4; tile.warps > 0; tile.warps /= 2) {
+    const int deepest =
+        asynchronous ? clamped(kRingBytes / tile.slot_bytes(operands), 3, kMostSlots) : 1;
     for (const int blocks : {2, 1}) {
-      for (tile.slots = asynchronous ? kMostSlots : 1; tile.slots > (asynchronous ? 1 : 0);
-           --tile.slots) {
+      for (tile.slots = deepest; tile.slots >= lesser(deepest, 2); --tile.slots) {
         if (target.blocks_with(tile.shared_bytes(operands)) >= blocks) return tile;
       }
     }

@@ -64,6 +64,12 @@ TEST(TileTable, UtilitiesCompileCleanly) {
       for (const Element element : kElements)
         kernels.insert({utility, architecture, static_cast<int>(element)});
     }
+    for (const Utility utility : {Utility::prepare_decoding, Utility::join_pieces}) {
+      for (const Element element : kElements) {
+        if (compiles_everything() || element == Element::bf16)
+          kernels.insert({utility, architecture, static_cast<int>(element)});
+      }
+    }
   }
   expect_clean(sources_of(kernels), kSpillBytes);
 }

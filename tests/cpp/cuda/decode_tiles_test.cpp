@@ -1,0 +1,104 @@
+// Checks the decoding kernels' tiles and pieces, and compiles them for each known architecture.
+#include <random>
+
+#include "compile.h"
+#include "cuda/decode/kernel.h"
+
+namespace ioattn::cuda::decode {
+namespace {
+
+// The worst that NVRTC 13.0 does, rounded up.
+const int kDecodeSpillBytes = compiles_everything() ? 0 : 0;
+
+/// Calls visit(problem, target, aligned) for each dtype, form of cache and architecture.
+template <class Visit>
+void for_each_cache(const std::vector<std::pair<int, int>>& dims, Option option, Visit visit) {
+  for (const auto& [dim, v_dim] : dims) {
+    for (const DType dtype : {DType::bfloat16, DType::float32, DType::float16}) {
+      Problem problem = problem_of(dtype, 4096, dim, v_dim, {option});
+      for (const DType stored : {DType::float8_e4m3, dtype}) {
+        problem.kv_dtype = stored;
+        for (const Target& target : known_targets()) {
+          for (const bool aligned : {true, false}) visit(problem, target, aligned);
+        }
+      }
+    }
+  }
+}
+
+void no_option(Problem& /*problem*/) {}
+
+TEST(TileTable, DecodeTilesFitEveryArchitecture) {
+  std::vector<std::pair<int, int>> dims;
+  for (int dim = 16; dim <= kMaxHeadDim; dim += 16) {
+    for (const int v_dim : {16, 128, 300, dim}) dims.emplace_back(dim, v_dim);
+  }
+  for_each_cache(dims, no_option, [](const Problem& p, const Target& target, bool aligned) {
+    const auto [build, tile] = kernel_of(p, target, aligned);
+    EXPECT_LE(tile.shared_bytes(build.operands), target.shared_bytes);
+    EXPECT_EQ(tile.width % 16, 0);
+    EXPECT_TRUE(aligned || tile.gathers != 0);
+  });
+}
+
+/// CI's sample has each code path, method and way to load once.
+TEST(TileTable, DecodeKernelsCompileCleanly) {
+  std::set<std::string> seen;
+  std::set<Kernel> kernels;
+  const auto offer = [&](const Problem& p, const Target& target, bool aligned) {
+    const Kernel kernel = kernel_of(p, target, aligned);
+    const auto& [build, tile] = kernel;
+    const int path = build.architecture.code_path;
+    bool is_new = compiles_everything() && (aligned || p.dim == 64);
+    for (const std::string& trait : {spell("widens", {tile.widens() ? path : 0}),
+                                     spell("method", {static_cast<int>(build.method)}),
+                                     spell("loads", {tile.eight_bits, tile.gathers}),
+                                     spell("options", {build.operands.features.mask})}) {
+      is_new |= seen.insert(trait).second;
+    }
+    if (is_new) kernels.insert(kernel);
+  };
+  for_each_cache({{64, 64}, {256, 256}, {512, 512}}, no_option, offer);
+  for_each_cache({{128, 128}}, everything, offer);
+  expect_clean(sources_of(kernels), kDecodeSpillBytes);
+}
+
+TEST(Splitting, PiecesStayWithinTheirBound) {
+  std::mt19937 random(0);
+  const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
+  for (int trial = 0; trial < 2000; ++trial) {
+    const Splitting splitting = {.share_of_work = 1 / static_cast<float>(up_to(300)),
+                                 .least_keys = 256,
+                                 .most_pieces = 128,
+                                 .most_rows = 64};
+    // Equal lengths reach the bound.
+    std::vector<int> lengths(up_to(200), up_to(100000));
+    for (int& length : lengths) length = trial % 2 == 0 ? length : up_to(1 << up_to(20));
+    float work = 0;
+    for (const int length : lengths) work += static_cast<float>(length);
+    int cut = 0;
+    for (const int length : lengths) {
+      const int pieces = splitting.pieces(1, length, work);
+      cut += pieces > 1 ? pieces : 0;
+    }
+    ASSERT_LE(cut, splitting.most_cut_jobs(static_cast<i64>(lengths.size()))) << trial;
+  }
+}
+
+TEST(Divisor, AgreesWithDivision) {
+  constexpr int kLargest = std::numeric_limits<int>::max();
+  std::mt19937 random(0);
+  const auto any = [&] { return static_cast<int>(random() >> (1 + random() % 31)); };
+  for (int trial = 0; trial < 20000; ++trial) {
+    const int value = trial < 1000 ? trial + 1 : greater(any(), 1);
+    const auto by = rules::Divisor::of(value);
+    const int last_multiple = kLargest / value * value;
+    for (const int n : {0, value - 1, value, any(), last_multiple - 1, last_multiple, kLargest}) {
+      ASSERT_EQ(n / by, n / value) << n << " / " << value;
+      ASSERT_EQ(n % by, n % value) << n << " % " << value;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ioattn::cuda::decode
