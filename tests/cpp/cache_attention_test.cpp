@@ -450,6 +450,10 @@ TEST_P(CacheKernelsForFewQueries, EveryOptionAtOnce) {
   for (Inputs inputs : {batched({.queries = 3, .keys = 300, .kv_heads = 1}, kEveryOption),
                         packed({2, 5}, {480, 40}, kEveryOption)}) {
     add_every_operand(inputs);
+    // One that differs among a group's heads would keep the call from these kernels.
+    Shape shape = scores_shape(inputs);
+    shape[1] = 1;
+    inputs.mask = random_mask(shape);
     check(inputs);
   }
 }

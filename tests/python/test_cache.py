@@ -260,8 +260,8 @@ def test_plain_attention_with_few_queries(device, features, shape):
 
 
 @pytest.mark.parametrize("wide", [torch.bfloat16, torch.float32], ids=str)
-def test_plain_attention_with_few_queries_and_all_options(device, wide):
+def test_plain_attention_with_few_queries_and_many_options(device, wide):
     shape = FEW_QUERIES[1] if device == "cuda" else FEW_QUERIES[1]._replace(keys=1201, dim=16)
-    features = "padded-sparse-dropout-window-mask-bias-alibi-softcap-sinks"
+    features = "padded-dropout-window-bias-alibi-softcap-sinks"
     inputs, options = case(features, shape, device, wide)
     check(inputs, **options)

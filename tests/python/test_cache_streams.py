@@ -128,6 +128,32 @@ def test_no_race_in_repeats(float8):
         assert_identical(results, expected)
 
 
+@pytest.mark.parametrize("queries", [1, [1, 3, 2]], ids=["batch", "packed"])
+@pytest.mark.parametrize("new", [0, None], ids=["reading", "appending"])
+def test_calls_that_follow_one_another(queries, new):
+    """Each starts under the one before, takes its output, and has other jobs in its workspace."""
+    calls = [
+        cache_call(lengths, DEVICE, queries=queries, new=new, page_size=16)
+        for lengths in ([20_000, 3, 900], [3, 9000, 20_000])
+    ]
+
+    def chain(between):
+        outs = [calls[0]["q"]]
+        for i in range(100):
+            outs.append(ioattn.attention_with_cache(**calls[i % 2] | {"q": outs[-1]}, causal=True))
+            between()
+        return [torch.stack(outs[1:])]
+
+    expected = chain(torch.cuda.synchronize)
+    torch.cuda._sleep(100_000_000)
+    assert_identical(chain(lambda: None), expected)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outs = chain(lambda: None)
+    graph.replay()
+    assert_identical(outs, expected)
+
+
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("queries", [1, [1, 40, 2]], ids=["batch", "packed"])
 def test_nothing_waits_for_the_gpu(queries):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from accuracy import check
+from cache_harness import cache_call, check_cache
 from cases import EVERYTHING, case
 from harness import DTYPES, Shape, random_inputs, run
 from ioattn import _core
@@ -56,6 +57,16 @@ def test_head_dims(family, precision, dim):
 def test_all_options(family, precision):
     inputs, options = case(EVERYTHING[1], SHAPE._replace(dim=128), "cuda", precision)
     check(inputs, causal=True, deterministic=True, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "float8"), [(128, False), (128, True), (512, True)])
+@pytest.mark.parametrize("precision", DTYPES["cuda"], ids=str)
+@pytest.mark.parametrize("family", ["mma_sm75", "mma_sm86"], indirect=True)
+def test_decoding(family, precision, dim, float8):
+    for queries in (1, [1, 40, 2]):
+        shape = {"queries": queries, "dim": dim, "float8": float8, "page_size": 16}
+        check_cache(cache_call([3000, 50, 700], "cuda", precision, **shape), causal=True)
 
 
 def test_only_a_gpu_reads_the_variable_and_at_every_call(device, monkeypatch):

@@ -107,6 +107,19 @@ def test_empty_tiles_are_never_read(device, rows):
     assert_identical(run(inputs, mask=mask, deterministic=True), expected)
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_few_queries_never_read_empty_tiles(device, rows):
+    """As in a static cache, which is mostly unused. With 40 KV heads, the GPU's pieces are long."""
+    shape = Shape(queries=3, keys=9000, heads=80 if device == "cuda" else 4, dim=16)
+    inputs = random_inputs(shape._replace(kv_heads=shape.heads // 2), device)
+    mask = coin_flips((2, 1, rows, 9000), device)
+    mask[0, ..., 250:770] = mask[0, ..., 1000:] = mask[1, ..., :4100] = False
+    expected = check(inputs, mask=mask, deterministic=True)
+    for tensor in (inputs.k, inputs.v):
+        tensor[0, 256:768] = tensor[0, 1024:] = tensor[1, :4096] = math.nan
+    assert_identical(run(inputs, mask=mask, deterministic=True), expected)
+
+
 def test_very_negative_scores(device):
     """A hidden key that scored 0 would take all the weight."""
     inputs = random_inputs(Shape(queries=203, keys=203), device)

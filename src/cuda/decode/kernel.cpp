@@ -30,6 +30,12 @@ std::optional<Tile> fit(Tile tile, const Operands& operands, const Target& targe
   return std::nullopt;
 }
 
+/// It keeps the shape, and so the results' bits.
+Tile gathering(Tile tile) {
+  tile.gathers = tile.slots = 1;
+  return tile;
+}
+
 }  // namespace
 
 Kernel kernel_of(const Problem& problem, const Target& target, bool aligned) {
@@ -40,9 +46,10 @@ Kernel kernel_of(const Problem& problem, const Target& target, bool aligned) {
   const int widest = lesser(operands.v_dim, build.method == mma::Method::halves ? 256 : 128);
   Tile tile = {.eight_bits = problem.kv_dtype == DType::float8_e4m3 ? 1 : 0};
   // Gathering needs the least memory, and so is also the last resort.
-  for (tile.gathers = aligned ? 0 : 1; tile.gathers < 2; ++tile.gathers) {
+  for (tile.gathers = 0; tile.gathers < 2; ++tile.gathers) {
     for (tile.width = widest;; tile.width = static_cast<int>(std::bit_ceil<u32>(tile.width) / 2)) {
-      if (const std::optional<Tile> found = fit(tile, operands, target)) return {build, *found};
+      if (const std::optional<Tile> found = fit(tile, operands, target))
+        return {build, aligned ? *found : gathering(*found)};
       if (tile.width <= kNarrowestSlice) break;
     }
   }

@@ -56,9 +56,13 @@ u32 count_heads(const char* name, const Array& tokens) {
 bool suits(const Problem& problem) {
   // With fewer keys, the launches before and after cost more than they gain.
   const i64 sequences = problem.sequences.packed() ? greater(problem.sequences.count, 1) : 1;
-  const bool few_queries = problem.queries <= 16 * sequences && problem.keys >= 256 * sequences;
-  // The other families skip hidden blocks.
-  return few_queries && !problem.block_mask.on();
+  const bool many_keys = problem.keys >= 256 * sequences;
+  // Packed queries may all be one sequence's.
+  const bool few_queries = problem.queries <= greater<i64>(16, 4 * sequences);
+  // The other families skip hidden blocks sooner, and do so for each head.
+  const bool sparse =
+      problem.block_mask.on() || (problem.mask.head_stride != 0 && problem.group() > 1);
+  return few_queries && many_keys && !sparse;
 }
 
 Plan::Plan(const CacheCall& call, const Gpu& gpu, const Target& target, Arena& arena) {

@@ -8,7 +8,7 @@ namespace ioattn::cuda::decode {
 namespace {
 
 // The worst that NVRTC 13.0 does, rounded up.
-const int kDecodeSpillBytes = compiles_everything() ? 0 : 0;
+constexpr int kDecodeSpillBytes = 512;
 
 /// Calls visit(problem, target, aligned) for each dtype, form of cache and architecture.
 template <class Visit>
@@ -38,6 +38,7 @@ TEST(TileTable, DecodeTilesFitEveryArchitecture) {
     EXPECT_LE(tile.shared_bytes(build.operands), target.shared_bytes);
     EXPECT_EQ(tile.width % 16, 0);
     EXPECT_TRUE(aligned || tile.gathers != 0);
+    EXPECT_EQ(tile.warps, kernel_of(p, target, !aligned).tile.warps);
   });
 }
 

@@ -37,14 +37,14 @@ inline KernelSource fill_kernel(int value = 7, const std::string& architecture =
           .architecture = architecture};
 }
 
-inline testing::AssertionResult mentions(const std::string& text,
-                                         std::initializer_list<std::string> phrases) {
+inline ::testing::AssertionResult mentions(const std::string& text,
+                                           std::initializer_list<std::string> phrases) {
   for (const std::string& phrase : phrases) {
     if (text.find(phrase) == std::string::npos) {
-      return testing::AssertionFailure() << '"' << phrase << "\" is not in: " << text;
+      return ::testing::AssertionFailure() << '"' << phrase << "\" is not in: " << text;
     }
   }
-  return testing::AssertionSuccess();
+  return ::testing::AssertionSuccess();
 }
 
 template <class Error = std::runtime_error, class Action>
@@ -59,7 +59,7 @@ std::string error_of(const Action& action) {
 
 /// Gives a test an empty directory, with the kernel cache inside, and undoes its changes to the
 /// environment. A child process shares its parent's directory.
-class Sandbox : public testing::Test {
+class Sandbox : public ::testing::Test {
  protected:
   void SetUp() override {
     if (is_child_) return;
@@ -91,8 +91,8 @@ class Sandbox : public testing::Test {
 
   /// Runs the current test again in `count` fresh processes at once, for what a process does only
   /// once. It succeeds if they all pass.
-  static testing::AssertionResult run_children(int count = 1) {
-    const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
+  static ::testing::AssertionResult run_children(int count = 1) {
+    const ::testing::TestInfo& test = *::testing::UnitTest::GetInstance()->current_test_info();
     const std::string command = "exec /proc/" + std::to_string(getpid()) +
                                 "/exe --gtest_filter=" + test.test_suite_name() + "." +
                                 test.name() + " 2>&1";
@@ -107,7 +107,8 @@ class Sandbox : public testing::Test {
         failures += "status " + std::to_string(status) + "\n" + output;
       }
     }
-    return failures.empty() ? testing::AssertionSuccess() : testing::AssertionFailure() << failures;
+    return failures.empty() ? ::testing::AssertionSuccess()
+                            : ::testing::AssertionFailure() << failures;
   }
 
   fs::path scratch = environment("IOATTN_TEST_SCRATCH");

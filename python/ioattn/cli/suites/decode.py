@@ -47,7 +47,8 @@ NOTES = (
 )
 ROTATION = (
     f"Each contender rotates among copies of its cache, which come to at least {L2_MULTIPLE} times "
-    f"the L2 cache (or {MOST_COPIES} copies), so that it reads device memory."
+    f"the L2 cache (or {MOST_COPIES} copies), so that it reads device memory. Calls follow one "
+    "another directly; from Hopper on, ioattn's may start under the one before."
 )
 
 

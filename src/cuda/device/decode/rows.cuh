@@ -1,8 +1,8 @@
 // The options, for a warp whose rows belong to several heads. Each thread reads what its own scores
-// need of a mask or a bias.
+// need of a bias.
 #pragma once
 
-#include "cuda/device/decode/place.cuh"
+#include "cuda/device/decode/masks.cuh"
 #include "cuda/device/scores.cuh"
 
 namespace ioattn::cuda::decode {
@@ -11,7 +11,7 @@ template <Operands kOps, Tile kTile>
 class WarpRows {
  public:
   IOATTN_DEVICE WarpRows(const AttendParams& p, const Place& place, int first)
-      : p_(p), sequence_(place.sequence) {
+      : p_(p), sequence_(place.sequence), masks_(p, place) {
     if constexpr (kTile.eight_bits != 0) k_scale_ = scale_of_head(p.k_scale, place.kv_head);
     if constexpr (kOn.dropout != 0) seed_ = rules::DropoutKey::of(p.dropout.seed);
     IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
@@ -35,7 +35,8 @@ class WarpRows {
                          first_key + kKeys <= lesser(seen_[0].end, seen_[1].end);
     if (!kOn.skips_cells() && !ptx::any_lane(!regular)) return;
     scores.for_each([&](float& x, int r, int c) {
-      x = visible(r, own + column_offset(c)) ? x * p_.prescale : -ptx::infinity();
+      const int key = own + column_offset(c);
+      x = seen_[r].contains(key) && masks_.show(rows_[r], key) ? x * p_.prescale : -ptx::infinity();
     });
   }
 
@@ -69,41 +70,19 @@ class WarpRows {
     };
     if constexpr (kOn.softcap != 0) x = p.softcap.squash<Math<kElement>>(x);
     if constexpr (kOn.bias != 0) {
-      const i64 index = index_in(p.bias, r, own + offset);
-      const float term =
-          index == kNone ? 0 : load_number<bias_element(kElement, kOn)>(p.bias.data, index);
+      const auto [query, head] = rows_[r];
+      const int key = own + offset;
+      const i64 index = p.bias.offset(sequence_.number, head, query, key);
+      const bool inside = seen_[r].contains(key) && covers(p.bias, query, key);
+      const float term = inside ? load_number<bias_element(kElement, kOn)>(p.bias.data, index) : 0;
       return rules::biased<Math<kElement>>(x, p.factor, with_alibi(term));
     }
     return kOn.alibi != 0 ? with_alibi(x * p.factor) : x;
   }
 
-  [[nodiscard]] IOATTN_DEVICE bool visible(int r, int key) const {
-    bool sees = seen_[r].contains(key);
-    if constexpr (kOn.mask != 0) {
-      const i64 index = index_in(p_.mask, r, key);
-      sees = index != kNone && static_cast<const unsigned char*>(p_.mask.data)[index] != 0;
-    }
-    if constexpr (kOn.block_mask != 0) {
-      const rules::Layout& blocks = p_.blocks;
-      sees = sees && blocks.has_block(sequence_.number, rows_[r].head,
-                                      rows_[r].query / blocks.row_size, key / blocks.column_size);
-    }
-    return sees;
-  }
-
-  /// Strides may be negative, and so may an index.
-  static constexpr i64 kNone = i64{1} << 62;
-
-  /// kNone for a key that the row does not see, or that the tensor does not cover.
-  [[nodiscard]] IOATTN_DEVICE i64 index_in(const rules::Broadcast& tensor, int r, int key) const {
-    const auto [query, head] = rows_[r];
-    const bool inside = seen_[r].contains(key) && query < tensor.rows_within(rules::kMaxLength) &&
-                        key < tensor.columns_within(rules::kMaxLength);
-    return inside ? tensor.offset(sequence_.number, head, query, key) : kNone;
-  }
-
   const AttendParams& p_;
   const rules::Sequence& sequence_;
+  JobMasks<kOn> masks_;
   Row rows_[2];
   rules::Span seen_[2];
   float slopes_[2] = {};

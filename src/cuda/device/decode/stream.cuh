@@ -2,7 +2,7 @@
 // tile's keys, so warps that also compute on their own keys never wait for one another.
 #pragma once
 
-#include "cuda/device/decode/place.cuh"
+#include "cuda/device/decode/masks.cuh"
 #include "cuda/device/mma/tile.cuh"
 #include "cuda/device/numbers.cuh"
 #include "rules/float8.h"
@@ -40,7 +40,8 @@ class KeyStream {
         place_(place),
         memory_(memory),
         alone_(alone),
-        keys_(place.keys(kSize)),
+        masks_(p, place),
+        keys_(masks_.template trimmed<kTile.threads()>(place.keys(kSize))),
         loading_(keys_.begin / kSize * kSize) {
     const bool values = ptx::lane() >= kWarpRows;
     tensor_ = values ? p.v.rows : p.k.rows;
@@ -142,7 +143,7 @@ class KeyStream {
     lost_ |= page < 0;
     const char* row =
         tensor_.data + tensor_.offset(static_cast<u32>(page), static_cast<u32>(index), 0);
-    row_ = page >= 0 && key == wanted ? row : nullptr;
+    row_ = page >= 0 && key == wanted && masks_.show_any(wanted) ? row : nullptr;
   }
 
   /// With zeros for what is not wanted, or lies past the tensor's columns.
@@ -205,6 +206,7 @@ class KeyStream {
   const Place& place_;
   char* memory_;
   bool alone_;
+  JobMasks<kOps.features> masks_;
   rules::Span keys_;
   int loading_;  ///< The first key of the tile that is loaded next.
   int slot_ = 0;
