@@ -108,17 +108,26 @@ void bind_forward(nb::module_& module, Exchange torch) {
   module.def(
       "forward",
       [torch](nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse,
-              const HeldOptions& options, nb::handle allocate, nb::handle lse_rest) {
-        const ForwardTensors tensors{.q = torch.view("q", q),
-                                     .k = torch.view("k", k),
-                                     .v = torch.view("v", v),
-                                     .out = torch.view("out", out),
+              const HeldOptions& options, nb::handle allocate, nb::handle lse_rest,
+              bool heads_first) {
+        const auto rows = [&](const char* name, nb::handle tensor) {
+          Tensor view = torch.view(name, tensor);
+          if (heads_first) {
+            std::swap(view.shape[1], view.shape[2]);
+            std::swap(view.strides[1], view.strides[2]);
+          }
+          return view;
+        };
+        const ForwardTensors tensors{.q = rows("q", q),
+                                     .k = rows("k", k),
+                                     .v = rows("v", v),
+                                     .out = rows("out", out),
                                      .lse = torch.view("lse", lse),
                                      .lse_rest = torch.view("lse_rest", lse_rest)};
         run(torch, tensors.q.device, q, allocate, forward, tensors, options);
       },
       "q"_a, "k"_a, "v"_a, "out"_a, "lse"_a.none(), "options"_a, "allocate"_a,
-      "lse_rest"_a = nb::none());
+      "lse_rest"_a = nb::none(), "heads_first"_a = false);
 }
 
 void bind_backward(nb::module_& module, Exchange torch) {

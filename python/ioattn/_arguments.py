@@ -10,6 +10,9 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+
+from ioattn._operators import dispatched
 
 
 def wrong_type(name: str, value: object, allowed: str) -> NoReturn:
@@ -21,24 +24,49 @@ def plain_tensor(name: str, tensor: Tensor) -> Tensor:
     if type(tensor) is not Tensor:
         if not isinstance(tensor, Tensor):
             wrong_type(name, tensor, "a torch.Tensor")
-        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if not dispatched() and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             wrong_type(name, tensor, "a tensor that holds its own data (no __torch_dispatch__)")
     if tensor.is_nested or tensor.layout is not torch.strided:
         kind = "is a nested tensor" if tensor.is_nested else f"has layout {tensor.layout}"
         raise ValueError(f"{name} {kind}; it must be a dense tensor")
-    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+    lazy = not is_compiling() and (tensor.is_neg() or tensor._is_zerotensor())
+    return tensor.clone() if lazy else tensor
+
+
+def autocast_dtype(like: Tensor) -> torch.dtype | None:
+    """What autocast would make of `like`, if it applies."""
+    if not torch._C._is_any_autocast_enabled():
+        return None
+    kind = like.device.type
+    applies = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    eligible = like.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    return torch.get_autocast_dtype(kind) if applies and eligible else None
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """As PyTorch's own attention does."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
+    return tuple([tensor.to(autocast_dtype(tensor) or tensor.dtype) for tensor in tensors])
+
+
+def numbers(name: str, tensor: Tensor, q: Tensor) -> Tensor:
+    """A tensor that must be float32 or of q's dtype, which autocast may have changed."""
+    tensor = plain_tensor(name, tensor)
+    suits = tensor.dtype in (q.dtype, torch.float32) or autocast_dtype(tensor) is None
+    return tensor if suits else tensor.float()
 
 
 def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
+    if not isinstance(value, (bool, torch.SymBool)):
         wrong_type(name, value, "a bool")
-    return value
+    return bool(value)
 
 
 def number(name: str, value: object, allowed: str = "a number") -> float:
     if isinstance(value, float):
         return value
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not isinstance(value, (Real, torch.SymFloat, torch.SymInt)):
         wrong_type(name, value, allowed)
     try:
         return float(value)
@@ -47,6 +75,8 @@ def number(name: str, value: object, allowed: str = "a number") -> float:
 
 
 def integer(name: str, value: object, allowed: str = "a 64-bit integer") -> int:
+    if isinstance(value, torch.SymInt) or (is_compiling() and type(value) is int):
+        return value  # type: ignore[return-value]  # A check would tie the trace to its range.
     if isinstance(value, bool) or not isinstance(value, Integral):
         wrong_type(name, value, allowed)
     if not -(2**63) <= int(value) < 2**63:

@@ -3,11 +3,15 @@
 from typing import Literal, overload
 
 from torch import Tensor
+from torch.compiler import is_compiling
 from typing_extensions import Unpack
 
-from ioattn._arguments import flag, plain_tensor
+from ioattn._arguments import autocast, flag, plain_tensor
+from ioattn._derivatives import attend
 from ioattn._options import Keywords, parse, spell_out_options
-from ioattn._passes import attend
+from ioattn._passes import quick
+
+_QUICK = frozenset({"scale", "causal"})
 
 
 @overload
@@ -69,7 +73,11 @@ def attention(
     Raises:
         TypeError, ValueError: For a bad argument, which the message names.
     """
-    q, k, v = plain_tensor("q", q), plain_tensor("k", k), plain_tensor("v", v)
+    if not is_compiling() and return_lse is False and _QUICK.issuperset(options):
+        out = quick(q, k, v, options.get("scale"), options.get("causal", False), False)
+        if out is not None:
+            return out
+    q, k, v = autocast(plain_tensor("q", q), plain_tensor("k", k), plain_tensor("v", v))
     return attend(q, k, v, parse(q, **options), flag("return_lse", return_lse))
 
 
@@ -119,6 +127,6 @@ def attention_varlen(
         The output, (query tokens, heads, v_dim); with return_lse also the LSE, (heads, query
         tokens).
     """
-    q, k, v = plain_tensor("q", q), plain_tensor("k", k), plain_tensor("v", v)
+    q, k, v = autocast(plain_tensor("q", q), plain_tensor("k", k), plain_tensor("v", v))
     offsets = plain_tensor("cu_seqlens_q", cu_seqlens_q), plain_tensor("cu_seqlens_k", cu_seqlens_k)
     return attend(q, k, v, parse(q, *offsets, **options), flag("return_lse", return_lse))

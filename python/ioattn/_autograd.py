@@ -6,10 +6,17 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
+from torch.compiler import is_compiling
 
 from ioattn._arguments import plain_tensor
 
 Gradients = tuple[Tensor | None, ...]
+
+FORWARD_MODE = "forward-mode differentiation"
+
+
+def jit_tracing() -> bool:
+    return not is_compiling() and torch._C._is_tracing()
 
 
 def recorded(requires_grad: bool) -> bool:
@@ -17,7 +24,7 @@ def recorded(requires_grad: bool) -> bool:
     return (
         (requires_grad and torch.is_grad_enabled())
         or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+        or jit_tracing()
     )
 
 
@@ -29,6 +36,10 @@ def incoming(out: Tensor, dout: Tensor | None, dlse: Tensor | None) -> tuple[Ten
     )
 
 
+def refuse(name: str, feature: str) -> NoReturn:
+    raise NotImplementedError(f"ioattn.{name} does not support {feature}")
+
+
 class _LastDerivative(Function):
     """A backward pass under create_graph=True, where differentiating it must raise.
 
@@ -36,16 +47,19 @@ class _LastDerivative(Function):
     and a gradient penalty silently loses its terms.
     """
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(
-        ctx: Any, name: str, backward: Callable[..., Gradients], *arguments: object
-    ) -> Gradients:
-        ctx.function_name = name
+    def forward(name: str, backward: Callable[..., Gradients], *arguments: object) -> Gradients:
         return backward(*arguments)
 
     @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Gradients) -> None:
+        ctx.function_name = inputs[0]
+
+    @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise NotImplementedError(f"ioattn.{ctx.function_name} does not support double backward")
+        refuse(ctx.function_name, "double backward")
 
 
 def once(name: str, backward: Callable[..., Gradients], *arguments: object) -> Gradients:
@@ -54,3 +68,7 @@ def once(name: str, backward: Callable[..., Gradients], *arguments: object) -> G
         return backward(*arguments)
     gradients: Gradients = _LastDerivative.apply(name, backward, *arguments)  # type: ignore[no-untyped-call]
     return gradients
+
+
+def no_derivative(name: str, backward_operator: Any) -> None:
+    backward_operator.register_autograd(lambda *_: refuse(name, "double backward"))

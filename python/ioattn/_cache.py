@@ -5,21 +5,20 @@ from typing import Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.graph import increment_version
 from typing_extensions import Unpack
 
-from ioattn import _core
 from ioattn._arguments import (
-    accumulator_of,
-    allocate,
+    autocast_dtype,
     flag,
     integer,
     number,
+    numbers,
     plain_tensor,
     shape_of,
     wrong_type,
 )
-from ioattn._autograd import recorded
+from ioattn._autograd import FORWARD_MODE, jit_tracing, recorded, refuse
+from ioattn._cache_pass import Cache, forward_with_cache
 from ioattn._options import Keywords, parse, spell_out_options
 
 _FLOAT32 = torch.finfo(torch.float32)
@@ -139,28 +138,15 @@ def attention_with_cache(
     q = plain_tensor("q", q)
     k_cache, v_cache = _in_place("k_cache", k_cache), _in_place("v_cache", v_cache)
     new_k, new_v = _optional("new_k", new_k), _optional("new_v", new_v)
-    cos, sin, interleaved = (None, None, False) if rotary is None else _rotary(rotary)
-    k_scale = None if k_scale is None else _scale("k_scale", k_scale, q)
-    v_scale = None if v_scale is None else _scale("v_scale", v_scale, q)
+    if dtype := autocast_dtype(q):  # A cache cannot be cast, so the tokens follow it.
+        dtype = dtype if k_cache.dtype.itemsize == 1 else k_cache.dtype
+        q, new_k, new_v = q.to(dtype), _cast(new_k, dtype), _cast(new_v, dtype)
+    cos, sin, interleaved = (None, None, False) if rotary is None else _rotary(rotary, q)
     parsed = parse(q, cu_seqlens_q, **options)
-    if recorded(True):
-        inputs = q, k_cache, v_cache, new_k, new_v, cos, sin, k_scale, v_scale, *parsed.tensors[:3]
-        _refuse_gradients(inputs)
-
-    *batch, queries, heads, _ = shape_of(q, parsed.rank())
-    out = q.new_empty((*batch, queries, heads, shape_of(v_cache, 4)[-1]))
-    lse = None
-    if flag("return_lse", return_lse):
-        lse = q.new_empty((*batch, heads, queries), dtype=accumulator_of(q))
-    _core.forward_with_cache(
-        q,
+    cache = Cache(
         k_cache,
         v_cache,
         _lengths(cache_lengths, q, parsed.tensors.cu_seqlens_q),
-        out,
-        lse,
-        parsed.bind(flag("batch_invariant", batch_invariant)),
-        allocate,
         new_k,
         new_v,
         _optional("page_table", page_table),
@@ -169,12 +155,20 @@ def attention_with_cache(
         cos,
         sin,
         interleaved,
-        k_scale,
-        v_scale,
+        None if k_scale is None else _scale("k_scale", k_scale, q),
+        None if v_scale is None else _scale("v_scale", v_scale, q),
     )
-    if new_k is not None:
-        increment_version((k_cache, v_cache))
+    if recorded(True):
+        _refuse_gradients(
+            (q, k_cache, v_cache, new_k, new_v, cos, sin, *cache[-2:], *parsed.tensors[:3])
+        )
+    flags = flag("batch_invariant", batch_invariant), flag("return_lse", return_lse)
+    out, lse = forward_with_cache(q, cache, parsed, *flags)
     return out if lse is None else (out, lse)
+
+
+def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return tensor.to(dtype) if tensor is not None and autocast_dtype(tensor) else tensor
 
 
 def _optional(name: str, tensor: Tensor | None) -> Tensor | None:
@@ -190,14 +184,14 @@ def _in_place(name: str, cache: Tensor) -> Tensor:
     return cache
 
 
-def _rotary(rotary: object) -> tuple[Tensor, Tensor, bool]:
+def _rotary(rotary: object, q: Tensor) -> tuple[Tensor, Tensor, bool]:
     allowed = "an ioattn.Rotary, or a tuple (cos, sin) or (cos, sin, interleaved)"
-    if not isinstance(rotary, tuple | list):
+    if not isinstance(rotary, (tuple, list)):
         wrong_type("rotary", rotary, allowed)
     if len(rotary) not in (2, 3):
         raise ValueError(f"rotary has length {len(rotary)}; it must be {allowed}")
     interleaved = len(rotary) == 3 and flag("rotary.interleaved", rotary[2])
-    return plain_tensor("rotary.cos", rotary[0]), plain_tensor("rotary.sin", rotary[1]), interleaved
+    return numbers("rotary.cos", rotary[0], q), numbers("rotary.sin", rotary[1], q), interleaved
 
 
 # In the next two a number becomes a tensor by a fill. A copy from the host would synchronise.
@@ -226,8 +220,8 @@ _DIFFERENTIABLE = (
 
 def _refuse_gradients(inputs: tuple[Tensor | None, ...]) -> None:
     """`inputs` are those that _DIFFERENTIABLE names."""
-    if torch._C._is_tracing():  # The trace would hold an empty tensor in the call's place.
-        raise NotImplementedError("ioattn.attention_with_cache does not support torch.jit.trace")
+    if jit_tracing():  # The trace would hold an empty tensor in the call's place.
+        refuse("attention_with_cache", "torch.jit.trace")
     backward, forward = torch.is_grad_enabled(), recorded(False)
     for name, tensor in zip(_DIFFERENTIABLE, inputs, strict=True):
         if tensor is None:
@@ -238,6 +232,4 @@ def _refuse_gradients(inputs: tuple[Tensor | None, ...]) -> None:
                 " torch.no_grad() or torch.inference_mode(), or train with ioattn.attention"
             )
         if forward and forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
-            raise NotImplementedError(
-                "ioattn.attention_with_cache does not support forward-mode differentiation"
-            )
+            refuse("attention_with_cache", FORWARD_MODE)

@@ -43,6 +43,7 @@ def forward(
     options: Options,
     allocate: _Allocate,
     lse_rest: Tensor | None = None,
+    heads_first: bool = False,
 ) -> None: ...
 def backward(
     q: Tensor,

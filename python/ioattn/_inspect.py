@@ -8,7 +8,7 @@ from torch.types import Device
 from typing_extensions import Unpack
 
 from ioattn import _core
-from ioattn._arguments import allocate, integer, plain_tensor, shape_of, wrong_type
+from ioattn._arguments import allocate, autocast, integer, plain_tensor, shape_of, wrong_type
 from ioattn._options import Keywords, parse, spell_out_options
 
 
@@ -60,7 +60,7 @@ def attention_weights(
         (batch, heads, queries, keys), or for packed input (heads, query tokens, key tokens), in q's
         dtype. It has no gradient.
     """
-    q, k = plain_tensor("q", q), plain_tensor("k", k)
+    q, k = autocast(plain_tensor("q", q), plain_tensor("k", k))
     if (cu_seqlens_q is None) != (cu_seqlens_k is None):
         raise ValueError("cu_seqlens_q and cu_seqlens_k must be given together")
     parsed = parse(q, cu_seqlens_q, cu_seqlens_k, **options)

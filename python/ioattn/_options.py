@@ -1,14 +1,14 @@
 """The options that every form of attention shares, from keywords to what the binding takes."""
 
 import inspect
-from collections.abc import Callable
-from typing import Literal, NamedTuple, TypedDict, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
 
 from ioattn import _core
-from ioattn._arguments import flag, integer, number, plain_tensor, wrong_type
+from ioattn._arguments import allocate, flag, integer, number, numbers, plain_tensor, wrong_type
 from ioattn._block_mask import BlockMask
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -61,6 +61,15 @@ class Tensors(NamedTuple):
     prepared: Tensor | None = None
 
 
+_SCALARS_SCHEMA = (
+    "float? scale, bool causal, SymInt? anchor, bool deterministic, float dropout_p,"
+    " int query_block, int key_block, SymInt? left, SymInt? right, float? softcap, bool allow_tf32"
+)
+SCALAR_COUNT = _SCALARS_SCHEMA.count(",") + 1
+#: Of Options.flat().
+OPTIONS_SCHEMA = ", ".join([_SCALARS_SCHEMA, *(f"Tensor? {name}" for name in Tensors._fields)])
+
+
 class Options(NamedTuple):
     """The arguments of _core.Options, in its order."""
 
@@ -71,8 +80,27 @@ class Options(NamedTuple):
         """That of q, k and v."""
         return 4 if self.tensors.cu_seqlens_q is None else 3
 
+    def flat(self) -> tuple[Any, ...]:
+        """As an operator's arguments."""
+        scalars = self.scalars
+        return *scalars[:5], *scalars.block_size, *scalars.window, *scalars[7:], *self.tensors
+
+    @staticmethod
+    def of_flat(flat: Sequence[Any]) -> "Options":
+        scalars: tuple[Any, ...] = (
+            *flat[:5],
+            tuple(flat[5:7]),
+            tuple(flat[7:9]),
+            *flat[9:SCALAR_COUNT],
+        )
+        return Options(Scalars(*scalars), Tensors(*flat[SCALAR_COUNT:]))
+
     def bind(self, batch_invariant: bool = False) -> _core.Options:
-        return _core.Options(*self.scalars, *self.tensors, batch_invariant)
+        tensors = self.tensors
+        if tensors.blocks is not None and tensors.prepared is None:
+            prepared = _core.prepare(tensors.blocks, self.scalars.block_size, allocate)
+            tensors = tensors._replace(prepared=prepared)
+        return _core.Options(*self.scalars, *tensors, batch_invariant)
 
 
 def parse(
@@ -118,9 +146,9 @@ def parse(
     if dropout_seed is None and scalars.dropout_p > 0:
         dropout_seed = torch.randint(2**63 - 1, (2,), device=like.device)
     tensors = Tensors(
-        None if bias is None else _bias(bias),
-        None if sinks is None else plain_tensor("sinks", sinks),
-        None if alibi_slopes is None else plain_tensor("alibi_slopes", alibi_slopes),
+        None if bias is None else _bias(bias, like),
+        None if sinks is None else numbers("sinks", sinks, like),
+        None if alibi_slopes is None else numbers("alibi_slopes", alibi_slopes, like),
         None if mask is None else _mask(mask),
         None if dropout_seed is None else plain_tensor("dropout_seed", dropout_seed),
         None if kv_lengths is None else plain_tensor("kv_lengths", kv_lengths),
@@ -144,7 +172,7 @@ def spell_out_options(function: _Function) -> _Function:
 
 def _window(window: object) -> tuple[int | None, int | None]:
     allowed = "a pair (left, right), each a 64-bit integer or None for no bound"
-    if not isinstance(window, tuple | list):
+    if not isinstance(window, (tuple, list)):
         wrong_type("window", window, allowed)
     if len(window) != 2:
         raise ValueError(f"window is {window}; it must be {allowed}")
@@ -175,8 +203,8 @@ def _mask(mask: Tensor) -> Tensor:
     return mask
 
 
-def _bias(bias: Tensor) -> Tensor:
-    bias = plain_tensor("bias", bias)
+def _bias(bias: Tensor, q: Tensor) -> Tensor:
+    bias = numbers("bias", bias, q)
     if bias.dtype is torch.bool:
         raise ValueError(
             "bias has dtype torch.bool; it must be float32 or q's. Pass a boolean tensor as mask"
@@ -198,4 +226,6 @@ def _parts(block_mask: object) -> tuple[tuple[int, int], Tensor | None, Tensor |
         return (0, 0), None, None
     if not isinstance(block_mask, BlockMask):
         wrong_type("block_mask", block_mask, "an ioattn.BlockMask")
-    return block_mask.block_size, block_mask._blocks, block_mask._prepared
+    # The prepared bytes belong to one version of the library, and a saved program does not.
+    prepared = None if torch.compiler.is_exporting() else block_mask._prepared
+    return block_mask.block_size, block_mask._blocks, prepared

@@ -1,98 +1,176 @@
-"""The two passes on tensors from PyTorch's allocator, and their place in autograd."""
+"""The two passes on tensors from PyTorch's allocator, directly or as operators."""
 
-from typing import Any, NoReturn
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 
 from ioattn import _core
 from ioattn._arguments import accumulator_of, allocate, shape_of
-from ioattn._autograd import Gradients, incoming, once, recorded
-from ioattn._options import Options, Scalars, Tensors
+from ioattn._autograd import Gradients, recorded
+from ioattn._operators import Results, define, dispatched, expect_alike, or_empty
+from ioattn._options import OPTIONS_SCHEMA, Options
+from ioattn._vmap import within_the_batch
 
-_CONSTANTS = (None,) * (len(Tensors._fields) - 2)
+Outputs = tuple[Tensor, Tensor | None, Tensor | None]
 
 
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, with_lse: bool, with_rest: bool = False
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    rank = options.rank()
+def new_outputs(
+    q: Tensor, v_dim: int, rank: int, with_lse: bool, with_rest: bool = False
+) -> Outputs:
+    """The output, the LSE and its rest."""
     *batch, queries, heads, _ = shape_of(q, rank)
-    out = q.new_empty((*batch, queries, heads, shape_of(v, rank)[-1]))
-    lse = rest = None
-    if with_lse:
-        lse = q.new_empty((*batch, heads, queries), dtype=accumulator_of(q))
-        rest = torch.empty_like(lse) if with_rest else None
+    out = q.new_empty((*batch, queries, heads, v_dim))
+    if not with_lse:
+        return out, None, None
+    lse = q.new_empty((*batch, heads, queries), dtype=accumulator_of(q))
+    return out, lse, torch.empty_like(lse) if with_rest else None
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, with_lse: bool, with_rest: bool = False
+) -> Outputs:
+    if not (dispatched() or q.is_meta):
+        return _run_forward(q, k, v, options, with_lse, with_rest)
+    out, lse, rest = forward_operator(q, k, v, with_lse, with_rest, *options.flat())
+    return out, lse if with_lse else None, rest if with_lse and with_rest else None
+
+
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    options: Options,
+    *,
+    dlse: Tensor | None = None,
+    rest: Tensor | None = None,
+    with_dbias: bool = False,
+    with_dsinks: bool = False,
+    into: tuple[Tensor, Tensor, Tensor] | None = None,
+) -> Gradients:
+    """dq, dk and dv, perhaps `into` the caller's tensors, and then dbias and dsinks."""
+    tensors = q, k, v, out, lse, dout, dlse, rest
+    if not (dispatched() or q.is_meta):
+        gradients = _new_gradients(into or (q, k, v), options, with_dbias, with_dsinks, not into)
+        return _run_backward(tensors, options, gradients)
+    *qkv, dbias, dsinks = backward_operator(*tensors, with_dbias, with_dsinks, *options.flat())
+    if into is not None:
+        qkv = [to.copy_(gradient) for to, gradient in zip(into, qkv, strict=True)]
+    return *qkv, dbias if with_dbias else None, dsinks if with_dsinks else None
+
+
+def quick(
+    q: Tensor, k: Tensor, v: Tensor, scale: object, causal: object, heads_first: bool
+) -> Tensor | None:
+    """The output of a plain eager call that needs no gradient, with the least work in Python. For
+    any other call, or a faulty one, None.
+
+    With `heads_first` the tensors, and the anchor, are those of scaled_dot_product_attention.
+    """
+    if (
+        dispatched()
+        or not (type(q) is type(k) is type(v) is Tensor)
+        or type(causal) is not bool
+        or not (scale is None or type(scale) is float)
+        or torch._C._is_any_autocast_enabled()
+        or recorded(q.requires_grad or k.requires_grad or v.requires_grad)
+        or (q.is_nested or v.is_nested or q.is_neg() or k.is_neg() or v.is_neg())
+    ):
+        return None
+    try:
+        batch, queries, heads, _ = q.shape
+        _, _, _, dim = v.shape
+        if heads_first:
+            heads, queries = queries, heads
+            strides = queries * heads * dim, dim, heads * dim, 1
+            out = q.new_empty_strided((batch, heads, queries, dim), strides)
+        else:
+            out = q.new_empty((batch, queries, heads, dim))
+        options = _plain_options(scale, causal, heads_first)
+        _core.forward(q, k, v, out, None, options, allocate, None, heads_first)
+    except (ValueError, NotImplementedError):
+        return None
+    return out
+
+
+@lru_cache(maxsize=64)
+def _plain_options(scale: float | None, causal: bool, from_the_start: bool) -> _core.Options:
+    return _core.Options(scale, causal, 0 if from_the_start else None, False)
+
+
+def _run_forward(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, with_lse: bool, with_rest: bool
+) -> Outputs:
+    rank = options.rank()
+    out, lse, rest = new_outputs(q, shape_of(v, rank)[-1], rank, with_lse, with_rest)
     _core.forward(q, k, v, out, lse, options.bind(), allocate, rest)
     return out, lse, rest
 
 
-def _backward(
-    scalars: Scalars, wanted: tuple[bool, bool], dout: Tensor, dlse: Tensor | None, *saved: Tensor
+def _new_gradients(
+    qkv: Results, options: Options, with_dbias: bool, with_dsinks: bool, anew: bool = True
 ) -> Gradients:
-    """dq, dk, dv and, where `wanted`, dbias and dsinks."""
-    q, k, v, out, lse, rest, *tensors = saved
-    # Bound anew, since checkpointing and offloading bring saved tensors back at other addresses.
-    options = Options(scalars, Tensors(*tensors)).bind()
-    dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-    dbias = torch.empty_like(tensors[0]) if wanted[0] else None
-    dsinks = torch.empty_like(tensors[1]) if wanted[1] else None
-    _core.backward(
-        q, k, v, out, lse, dout, dlse, dq, dk, dv, options, allocate, rest, dbias, dsinks
+    bias, sinks = options.tensors[:2]
+    return (
+        *(map(torch.empty_like, qkv) if anew else qkv),
+        torch.empty_like(bias) if with_dbias and bias is not None else None,
+        torch.empty_like(sinks) if with_dsinks and sinks is not None else None,
     )
+
+
+def _run_backward(tensors: tuple[Any, ...], options: Options, gradients: Any) -> Gradients:
+    q, k, v, out, lse, dout, dlse, rest = tensors
+    dq, dk, dv, dbias, dsinks = gradients
+    # Bound anew, since checkpointing and offloading bring saved tensors back at other addresses.
+    bound = options.bind()
+    _core.backward(q, k, v, out, lse, dout, dlse, dq, dk, dv, bound, allocate, rest, dbias, dsinks)
     return dq, dk, dv, dbias, dsinks
 
 
-def _needs_rest(q: Tensor, tensors: Tensors) -> bool:
-    """A bias can make a whole row so large that its LSE rounds the log of the sum away. Gradients
-    wider than 16 bits miss even the last bits: in float32, and under ALiBi far from the keys."""
-    far = tensors.alibi_slopes is not None and q.element_size() > 2
-    return far or tensors.bias is not None or q.dtype == torch.float32
+def _forward_kernel(
+    run: Callable[..., Outputs],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    with_lse: bool,
+    with_rest: bool,
+    *flat: Any,
+) -> Results:
+    return or_empty(q, run(q, k, v, Options.of_flat(flat), with_lse, with_rest))
 
 
-class _Attention(Function):
-    @staticmethod
-    def forward(
-        ctx: Any, scalars: Scalars, q: Tensor, k: Tensor, v: Tensor, *tensors: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        options = Options(scalars, Tensors(*tensors))
-        out, lse, rest = _forward(q, k, v, options, True, _needs_rest(q, options.tensors))
-        ctx.save_for_backward(q, k, v, out, lse, rest, *tensors)
-        ctx.set_materialize_grads(False)
-        ctx.scalars = scalars
-        return out, lse
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[4:6]
-        arguments = ctx.scalars, wanted, *incoming(saved[3], dout, dlse), *saved
-        return None, *once("attention", _backward, *arguments), *_CONSTANTS
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
-        raise NotImplementedError("ioattn.attention does not support forward-mode differentiation")
+def _fake_forward(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, with_lse: bool, with_rest: bool
+) -> Outputs:
+    expect_alike(options.rank(), q, options.rank(), k=k, v=v)
+    return new_outputs(q, v.shape[-1], options.rank(), with_lse, with_rest)
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: bool
-) -> Tensor | tuple[Tensor, Tensor]:
-    scalars, tensors = options
-    bias, sinks, slopes = tensors[:3]
-    if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            "alibi_slopes requires a gradient, but gets none; pass alibi_slopes.detach(), or to"
-            " learn the slopes, build a bias from them"
-        )
-    out: Tensor
-    if recorded(
-        q.requires_grad
-        or k.requires_grad
-        or v.requires_grad
-        or (bias is not None and bias.requires_grad)
-        or (sinks is not None and sinks.requires_grad)
-    ):
-        out, lse = _Attention.apply(scalars, q, k, v, *tensors)  # type: ignore[no-untyped-call]
-    else:
-        out, lse, _ = _forward(q, k, v, options, return_lse)
-    return (out, lse) if return_lse and lse is not None else out
+def _backward_kernel(runs: bool, *arguments: Any) -> Results:
+    tensors, wanted, options = arguments[:8], arguments[8:10], Options.of_flat(arguments[10:])
+    gradients = _new_gradients(tensors[:3], options, *wanted)
+    return or_empty(tensors[0], _run_backward(tensors, options, gradients) if runs else gradients)
+
+
+forward_operator = define(
+    "attention",
+    f"(Tensor q, Tensor k, Tensor v, bool with_lse, bool with_rest, {OPTIONS_SCHEMA})"
+    " -> (Tensor, Tensor, Tensor)",
+    lambda *arguments: _forward_kernel(_run_forward, *arguments),
+    lambda *arguments: _forward_kernel(_fake_forward, *arguments),
+)
+backward_operator = define(
+    "attention_backward",
+    "(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse,"
+    f" Tensor? rest, bool with_dbias, bool with_dsinks, {OPTIONS_SCHEMA})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    lambda *arguments: _backward_kernel(True, *arguments),
+    lambda *arguments: _backward_kernel(False, *arguments),
+)
+forward_operator.register_vmap(partial(within_the_batch, forward_operator, 3, False))
+backward_operator.register_vmap(partial(within_the_batch, backward_operator, 8, True))

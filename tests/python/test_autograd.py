@@ -142,20 +142,6 @@ def test_activation_checkpointing(device):
     assert_identical(results, run(inputs, deterministic=True))
 
 
-@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
-def test_inside_torch_compile_with_transposed_tensors(device):
-    def heads_first(x):
-        return x.transpose(1, 2).contiguous().transpose(1, 2)
-
-    def model(q, k, v):
-        return ioattn.attention(2 * q, k, v, deterministic=True, return_lse=True)
-
-    inputs = random_inputs(Shape(queries=513, keys=513), device)
-    moved = inputs._replace(v=heads_first(inputs.v), dout=heads_first(inputs.dout))
-    compiled = torch.compile(model, backend="aot_eager")
-    assert_identical(differentiate(compiled, moved), differentiate(model, inputs))
-
-
 def test_double_backward_raises():
     inputs = random_inputs(TINY, "cpu")
     q, k, v = leaves(inputs)

@@ -156,9 +156,3 @@ BAD_VALUES = [
 def test_error_says_what_is_allowed(name, value, error, advice):
     with pytest.raises(error, match=rf"^{name}\b.*{advice}"):
         call(**{name: value})
-
-
-def test_vmap_is_refused():
-    q, k, v, *_ = random_inputs(SHAPE, "cpu")
-    with pytest.raises(ValueError, match=r"^q .*torch\.func"):
-        torch.vmap(lambda q: ioattn.attention(q, k, v))(q[None])

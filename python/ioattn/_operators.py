@@ -1,0 +1,69 @@
+"""PyTorch's dispatcher, through which calls go while they are traced or transformed.
+
+Saved programs hold the operators' names and schemas, so arguments are only ever appended, with
+defaults.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
+
+Results = tuple[Tensor, ...]
+Batched = tuple[Results, tuple[int | None, ...]]
+
+
+def dispatched() -> bool:
+    """The dispatcher costs microseconds, so a call that nothing intercepts goes round it."""
+    return is_compiling() or _len_torch_dispatch_stack() > 0 or _are_functorch_transforms_active()
+
+
+def transformed() -> bool:
+    """Under torch.func, which needs an autograd.Function around an operator."""
+    return not is_compiling() and _are_functorch_transforms_active()
+
+
+def define(
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    mutates: Sequence[str] = (),
+) -> Any:
+    """torch.ops.ioattn.`name`. `fake` makes results of the same shapes and strides."""
+    operator = torch.library.custom_op(f"ioattn::{name}", run, mutates_args=mutates, schema=schema)
+    operator.register_fake(fake)
+    return operator
+
+
+def or_empty(like: Tensor, results: Sequence[Tensor | None]) -> Results:
+    """An operator cannot return None."""
+    return tuple(like.new_empty(0) if result is None else result for result in results)
+
+
+def expect_alike(rank: int, q: Tensor, key_rank: int, **keys: Tensor) -> None:
+    """What a trace needs in order to go on. The library checks the rest when the call runs."""
+    for name, tensor in {"q": q, **keys}.items():
+        axes = rank if name == "q" else key_rank
+        if tensor.device != q.device:
+            raise ValueError(f"q is on device {q.device}; it must be on {name}'s, {tensor.device}")
+        if tensor.dim() != axes:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must have {axes} axes")
+
+
+def slice_by_slice(
+    operator: Callable[..., Sequence[Tensor]], info: Any, axes: Sequence[Any], *arguments: Any
+) -> Batched:
+    """A rule for vmap that suits any operator."""
+
+    def pick(argument: Any, axis: Any, index: int) -> Any:
+        if isinstance(axis, list | tuple):
+            return [pick(*pair, index) for pair in zip(argument, axis, strict=True)]
+        return argument if axis is None else argument.select(axis, index)
+
+    slices = [operator(*pick(arguments, axes, index)) for index in range(info.batch_size)]
+    kind: Any = type(slices[0])  # A list or a tuple.
+    return kind(map(torch.stack, zip(*slices, strict=True))), kind([0] * len(slices[0]))
