@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 from ioattn._arguments import autocast, flag, plain_tensor
 from ioattn._derivatives import attend
 from ioattn._options import Keywords, parse, spell_out_options
-from ioattn._passes import quick
+from ioattn._quick import quick
 
 _QUICK = frozenset({"scale", "causal"})
 

@@ -41,24 +41,24 @@ def attend(
     )
     out: Tensor
     if transformed():  # Its tensors need not say that they require a gradient.
-        arguments = q, k, v, True, _needs_rest(q, tensors), *options.flat()
+        arguments = q, k, v, True, needs_rest(q, tensors), *options.flat()
         out, lse, _ = _Transformable.apply(*arguments)  # type: ignore[no-untyped-call]
     elif learns and not (dispatched() or q.is_meta):
         out, lse = _Attention.apply(scalars, q, k, v, *tensors)  # type: ignore[no-untyped-call]
     else:
-        with_rest = learns and _needs_rest(q, tensors)
+        with_rest = learns and needs_rest(q, tensors)
         out, lse, _ = _passes.forward(q, k, v, options, return_lse or learns, with_rest)
     return (out, lse) if return_lse and lse is not None else out
 
 
-def _needs_rest(q: Tensor, tensors: Tensors) -> bool:
+def needs_rest(q: Tensor, tensors: Tensors) -> bool:
     """A bias can make a whole row so large that its LSE rounds the log of the sum away. Gradients
     wider than 16 bits miss even the last bits: in float32, and under ALiBi far from the keys."""
     far = tensors.alibi_slopes is not None and q.dtype.itemsize > 2
     return far or tensors.bias is not None or q.dtype == torch.float32
 
 
-def _backward(
+def gradients(
     scalars: Scalars, wanted: tuple[bool, bool], dout: Tensor, dlse: Tensor | None, *saved: Tensor
 ) -> Gradients:
     """dq, dk, dv and, where `wanted`, dbias and dsinks."""
@@ -78,7 +78,7 @@ class _Attention(Function):
         ctx: Any, scalars: Scalars, q: Tensor, k: Tensor, v: Tensor, *tensors: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         options = Options(scalars, Tensors(*tensors))
-        out, lse, rest = _passes.forward(q, k, v, options, True, _needs_rest(q, options.tensors))
+        out, lse, rest = _passes.forward(q, k, v, options, True, needs_rest(q, options.tensors))
         ctx.save_for_backward(q, k, v, out, lse, rest, *tensors)
         ctx.set_materialize_grads(False)
         ctx.scalars = scalars
@@ -88,7 +88,7 @@ class _Attention(Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[4:6]
         arguments = ctx.scalars, wanted, *incoming(saved[3], dout, dlse), *saved
-        return None, *once("attention", _backward, *arguments), *_CONSTANTS
+        return None, *once("attention", gradients, *arguments), *_CONSTANTS
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
@@ -109,16 +109,16 @@ def _differentiate_operator(
 ) -> Gradients:
     q, k, v, out, lse, rest, *others = ctx.saved_tensors
     options = Options(ctx.scalars, Tensors(*others))
-    needs_rest = _needs_rest(q, options.tensors)
+    with_rest = needs_rest(q, options.tensors)
     # A program that was exported for inference may yet be trained.
-    if not ctx.with_lse or (needs_rest and not ctx.with_rest):
+    if not ctx.with_lse or (with_rest and not ctx.with_rest):
         with torch.no_grad():
-            out, lse, rest = _passes.forward(q, k, v, options, True, needs_rest)
+            out, lse, rest = _passes.forward(q, k, v, options, True, with_rest)
     skipped = (None,) * (2 + SCALAR_COUNT)
     wanted = ctx.needs_input_grad[3 + len(skipped) :][:2]
     given = incoming(out, dout, dlse if ctx.with_lse else None)
-    saved = q, k, v, out, lse, rest if needs_rest else None, *others
-    dq, dk, dv, *learned = once("attention", _backward, ctx.scalars, wanted, *given, *saved)
+    saved = q, k, v, out, lse, rest if with_rest else None, *others
+    dq, dk, dv, *learned = once("attention", gradients, ctx.scalars, wanted, *given, *saved)
     return dq, dk, dv, *skipped, *learned, *_CONSTANTS
 
 

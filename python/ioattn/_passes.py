@@ -1,7 +1,7 @@
 """The two passes on tensors from PyTorch's allocator, directly or as operators."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ioattn import _core
 from ioattn._arguments import accumulator_of, allocate, shape_of
-from ioattn._autograd import Gradients, recorded
+from ioattn._autograd import Gradients
 from ioattn._operators import Results, define, dispatched, expect_alike, or_empty
 from ioattn._options import OPTIONS_SCHEMA, Options
 from ioattn._vmap import within_the_batch
@@ -62,45 +62,6 @@ def backward(
     if into is not None:
         qkv = [to.copy_(gradient) for to, gradient in zip(into, qkv, strict=True)]
     return *qkv, dbias if with_dbias else None, dsinks if with_dsinks else None
-
-
-def quick(
-    q: Tensor, k: Tensor, v: Tensor, scale: object, causal: object, heads_first: bool
-) -> Tensor | None:
-    """The output of a plain eager call that needs no gradient, with the least work in Python. For
-    any other call, or a faulty one, None.
-
-    With `heads_first` the tensors, and the anchor, are those of scaled_dot_product_attention.
-    """
-    if (
-        dispatched()
-        or not (type(q) is type(k) is type(v) is Tensor)
-        or type(causal) is not bool
-        or not (scale is None or type(scale) is float)
-        or torch._C._is_any_autocast_enabled()
-        or recorded(q.requires_grad or k.requires_grad or v.requires_grad)
-        or (q.is_nested or v.is_nested or q.is_neg() or k.is_neg() or v.is_neg())
-    ):
-        return None
-    try:
-        batch, queries, heads, _ = q.shape
-        _, _, _, dim = v.shape
-        if heads_first:
-            heads, queries = queries, heads
-            strides = queries * heads * dim, dim, heads * dim, 1
-            out = q.new_empty_strided((batch, heads, queries, dim), strides)
-        else:
-            out = q.new_empty((batch, queries, heads, dim))
-        options = _plain_options(scale, causal, heads_first)
-        _core.forward(q, k, v, out, None, options, allocate, None, heads_first)
-    except (ValueError, NotImplementedError):
-        return None
-    return out
-
-
-@lru_cache(maxsize=64)
-def _plain_options(scale: float | None, causal: bool, from_the_start: bool) -> _core.Options:
-    return _core.Options(scale, causal, 0 if from_the_start else None, False)
 
 
 def _run_forward(

@@ -189,3 +189,19 @@ def test_parameters_and_plain_subclasses():
     q, k, v, *_ = random_inputs(TINY, "cpu")
     out = ioattn.attention(q.as_subclass(Tagged), torch.nn.Parameter(k), v)
     assert torch.equal(out, ioattn.attention(q, k, v))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("precision", [torch.bfloat16, torch.float32], ids=str)
+def test_the_plainest_calls_skip_the_parser_and_agree(device, precision, causal):
+    inputs = random_inputs(Shape(queries=40, keys=50, heads=4, kv_heads=2), device, precision)
+    expected = run(inputs, causal=causal, scale=0.1, deterministic=True)
+    qkv = leaves(inputs)
+    with (
+        mock.patch("torch.are_deterministic_algorithms_enabled", return_value=True),
+        mock.patch("ioattn._attention.parse", side_effect=AssertionError),
+    ):
+        unrecorded = ioattn.attention(*inputs[:3], causal=causal, scale=0.1)
+        out = ioattn.attention(*qkv, causal=causal, scale=0.1)
+    assert_identical([unrecorded], expected)
+    assert_identical((out, expected.lse, *torch.autograd.grad(out, qkv, inputs.dout)), expected)

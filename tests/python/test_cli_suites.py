@@ -12,7 +12,16 @@ import ioattn
 from ioattn.cli import flex, main
 from ioattn.cli.contest import contest
 from ioattn.cli.results import Results
-from ioattn.cli.suites import Selection, decode, dropout, load_suite, packed, sparse, suite_names
+from ioattn.cli.suites import (
+    Selection,
+    decode,
+    dropout,
+    load_suite,
+    overhead,
+    packed,
+    sparse,
+    suite_names,
+)
 
 CPU = torch.device("cpu")
 
@@ -52,6 +61,14 @@ def test_suite_checks_and_times_every_contender(tmp_path, capsys, suite, length,
             assert outcome.ms, outcome.reason
             assert 0 < max(outcome.errors.values()) < 1e-5
     assert [text for text in summaries if text not in printed] == []
+
+
+def test_overhead_times_both_functions_by_the_wall(tmp_path, monkeypatch):
+    monkeypatch.setattr(overhead, "CALLS", 2)
+    assert main(["bench", "--suite", "overhead", "--device", "cpu", "--output", str(tmp_path)]) == 0
+    cells = Results.load(tmp_path / "overhead.json").cells
+    assert [cell.case["function"] for cell in cells[::2]] == list(overhead.FUNCTIONS)
+    assert all(outcome.ms > 0 for cell in cells for outcome in cell.outcomes.values())
 
 
 def test_decode_shows_microseconds_and_bandwidth(tmp_path, capsys):

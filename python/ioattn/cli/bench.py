@@ -50,7 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(PASS_WORK),
         metavar="PASS",
         help="any of %(choices)s "
-        "(default: the first two; for dropout, all, and on the CPU the last; for decode, forward)",
+        "(default: the first two; for dropout, all, and on the CPU the last; "
+        "for decode and overhead, forward)",
     )
     add("--dims", nargs="+", type=_at_least(1), metavar="DIM", help="head dims")
     add("--lengths", nargs="+", type=_at_least(2), metavar="LENGTH", help="sequence lengths")
@@ -153,7 +154,9 @@ def _run_cells(
                 if device.type == "cpu":  # Each time, so that a busy moment cannot lower it.
                     results.peak = max(results.peak, machine.cpu_peak(DTYPES.get(args.dtype)))
                 for name in _passes(suite, args):
-                    outcomes = contest(build, names, name, device, suite.memory, suite.calls)
+                    outcomes = contest(
+                        build, names, name, device, suite.memory, suite.calls, suite.by_the_wall
+                    )
                     results.cells.append(Cell(name, case, outcomes))
                     results.save(path)
                     progress.update()

@@ -8,7 +8,14 @@ from contextlib import contextmanager
 import torch
 
 from ioattn.cli.errors import DeviceFaultError, WrongResultError
-from ioattn.cli.measure import CALLS_PER_ROUND, PASS_WORK, ROUNDS, Call, time_round
+from ioattn.cli.measure import (
+    CALLS_PER_ROUND,
+    PASS_WORK,
+    ROUNDS,
+    Call,
+    time_by_the_wall,
+    time_round,
+)
 from ioattn.cli.results import Outcome
 from ioattn.cli.trial import Contender
 
@@ -20,6 +27,7 @@ def contest(
     device: torch.device,
     memory: bool = False,
     calls_per_round: int = CALLS_PER_ROUND,
+    by_the_wall: bool = False,
 ) -> dict[str, Outcome]:
     """`build` is called for each name, so that its failure too is an outcome; cache it."""
     outcomes = {name: Outcome() for name in names}
@@ -48,7 +56,9 @@ def contest(
     for round_index in range(ROUNDS + 1):
         for name in list(calls):
             with attempt(name):
-                ms = time_round(calls[name], device, calls_per_round)
+                ms = (time_by_the_wall if by_the_wall else time_round)(
+                    calls[name], device, calls_per_round
+                )
                 if round_index > 0:
                     outcomes[name].rounds_ms.append(ms)
     return outcomes

@@ -63,6 +63,16 @@ def time_round(call: Call, device: torch.device, calls: int = CALLS_PER_ROUND) -
     raise RuntimeError("it synchronises with the GPU, so its launch cost cannot be hidden")
 
 
+def time_by_the_wall(call: Call, device: torch.device, calls: int) -> float:
+    """Milliseconds a call, until the device has finished them all."""
+    torch.get_device_module(device).synchronize(device)
+    began = time.perf_counter()
+    for _ in range(calls):
+        call()
+    torch.get_device_module(device).synchronize(device)
+    return (time.perf_counter() - began) * 1e3 / calls
+
+
 def peak_bytes(call: Call, device: torch.device) -> int:
     """The most memory that the call holds at once from PyTorch's allocator, results included."""
     if device.type == "cuda":

@@ -83,7 +83,8 @@ class Suite:
     passes: Sequence[str] = ("forward", "backward")
     versus: Sequence[str] = ()  #: Whose ratios the table shows; by default the first peer's.
     time_unit: str = ""  #: MS or US, to show and compare times in place of rates.
-    calls: int = CALLS_PER_ROUND  #: In each timed round on a GPU.
+    calls: int = CALLS_PER_ROUND  #: In each timed round on a GPU, or by the wall.
+    by_the_wall: bool = False  #: Times the host too.
     memory: bool = False  #: Shows peak memory too.
     enters: Callable[[str, Case], bool] = lambda peer, case: True  #: Whether a peer runs a case.
     notes: Sequence[str] = ()  #: What a reader needs to know of the setting, beyond the title.
