@@ -1,0 +1,104 @@
+"""flash_attn_with_kvcache."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ioattn._cache import attention_with_cache
+from ioattn.compat.flash_attn._conventions import (
+    Window,
+    keywords,
+    tensor_of_rank,
+    with_empty_rows_at,
+)
+from ioattn.compat.flash_attn._errors import BadValue, reworded
+
+_in_flash_attns_words = reworded(
+    new_k="k",
+    new_v="v",
+    cache_lengths="cache_seqlens",
+    cache_rows="cache_batch_idx",
+    cache_starts="cache_leftpad",
+    page_table="block_table",
+)
+_attend = _in_flash_attns_words(attention_with_cache)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Appends k and v to the caches in place, and attends to them. The results have no gradient.
+
+    The options not listed here are those of `flash_attn_func`.
+
+    Args:
+        q: (batch, queries, heads, dim).
+        k_cache, v_cache: (rows, capacity, kv_heads, dim), or with block_table (pages, page size,
+            kv_heads, dim).
+        k, v: (batch, new tokens, kv_heads, dim). Token t goes to position cache_seqlens + t.
+        rotary_cos, rotary_sin: (positions, pairs). They turn q and k.
+        cache_seqlens: (batch,) or one integer: the positions in use before the append. It is not
+            advanced. None stands for the whole cache.
+        cache_batch_idx: (batch,) each sequence's row.
+        cache_leftpad: (batch,) each sequence's first position.
+        block_table: (batch, pages in a row).
+        rotary_interleaved: Pair c is channels 2c and 2c + 1, in place of c and c + pairs.
+        num_splits: A hint for speed, which has no effect: ioattn divides the keys itself.
+
+    Returns:
+        The output; with return_softmax_lse also the LSE, (batch, heads, queries).
+    """
+    options = keywords(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if cache_seqlens is None:
+        if k is not None:
+            raise BadValue("cache_seqlens is missing; k needs it")
+        cache_seqlens = _capacity(k_cache, block_table)
+    rotary = None
+    if rotary_cos is not None and rotary_sin is not None:
+        rotary = rotary_cos, rotary_sin, bool(rotary_interleaved)
+    elif rotary_cos is not None or rotary_sin is not None:
+        raise BadValue("rotary_cos and rotary_sin must be given together")
+    with torch.no_grad():
+        result: Any = _attend(
+            q,
+            k_cache,
+            v_cache,
+            cache_seqlens,
+            new_k=k,
+            new_v=v,
+            page_table=block_table,
+            cache_rows=cache_batch_idx,
+            cache_starts=cache_leftpad,
+            rotary=rotary,
+            return_lse=bool(return_softmax_lse),
+            **options,
+        )
+    return (result[0], with_empty_rows_at(math.inf, result[1])) if return_softmax_lse else result
+
+
+@_in_flash_attns_words
+def _capacity(k_cache: Tensor, block_table: Tensor | None) -> int:
+    slots = tensor_of_rank("k_cache", k_cache, "rows or pages", "slots", "heads", "dim").shape[1]
+    if block_table is None:
+        return slots
+    return slots * tensor_of_rank("block_table", block_table, "batch", "pages in a row").shape[1]
