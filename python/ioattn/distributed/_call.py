@@ -1,0 +1,104 @@
+"""The arguments that both kinds of attention share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ioattn._arguments import autocast, plain_tensor
+from ioattn._attention import attention
+from ioattn._options import Keywords, parse
+from ioattn.distributed._agreement import agreement
+from ioattn.distributed._group import Group
+from ioattn.distributed._layout import Layout, LayoutName
+
+
+class AllKeywords(Keywords, total=False):
+    """For type checkers."""
+
+    group: dist.ProcessGroup | None
+    layout: LayoutName
+    check: bool
+
+
+class Call(NamedTuple):
+    """Valid arguments. The options describe the whole sequence, and hold any seed they need."""
+
+    group: Group
+    layout: Layout
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    options: Keywords
+
+
+def prepare(
+    function: str,
+    tensors: tuple[Tensor, Tensor, Tensor],
+    options: Keywords,
+    *,
+    group: dist.ProcessGroup | None,
+    layout: LayoutName,
+    check: bool,
+    return_lse: bool,
+    require: Callable[[Call], None] | None = None,
+) -> Call:
+    """Raises for any bad argument before data is sent. `require` adds the function's own rules."""
+    ranks = Group(group)
+    with agreement(ranks, function, check) as shared:
+        q, k, v = autocast(*map(plain_tensor, "qkv", tensors))
+        for name in ("bias", "block_mask"):
+            if options.get(name) is not None:
+                raise NotImplementedError(f"{name} is not supported by ioattn.distributed")
+        scalars, given = parse(q, **options)
+        options = {**options, "dropout_seed": given.dropout_seed}
+        call = Call(ranks, Layout.named(layout, ranks.size), q, k, v, options)
+        _validate(call, return_lse)
+        if require is not None:
+            require(call)
+        shared.update(q=q, k=k, v=v, layout=layout, return_lse=return_lse)
+        shared.update(scalars._asdict(), **given._replace(dropout_seed=None)._asdict())
+    return call
+
+
+def narrow(tensor: Tensor, dim: int, span: range) -> Tensor:
+    """Part of a tensor that broadcasts. `dim` is negative, and it may lack that axis."""
+    broadcast = tensor.dim() < -dim or tensor.shape[dim] == 1
+    return tensor if broadcast else tensor.narrow(dim, span.start, len(span))
+
+
+def reseeded(seed: Tensor, part: int) -> Tensor:
+    """Dropout's bits follow indices that restart in each part of the work, so each gets a seed.
+
+    The factor keeps the parts of one call apart from those of a call with a nearby seed.
+    """
+    return seed ^ (part * 0x9E3779B97F4A7C15 % 2**63)
+
+
+def _validate(call: Call, return_lse: bool) -> None:
+    """Leaves the rules to the library, through a call with no queries and the whole of the keys."""
+    group, layout, q, k, v, options = call
+    for name, tensor in zip("qkv", (q, k, v), strict=True):
+        if tensor.dim() != 4:
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}; it must be (batch, length, heads, dim)"
+            )
+        layout.require_shard(name, tensor.shape[1])
+    if v.shape[1] != k.shape[1]:
+        raise ValueError(f"v has length {v.shape[1]}; it must be k's, {k.shape[1]}")
+    group.require_device("q", q)
+    queries, keys = q.shape[1] * group.size, k.shape[1] * group.size
+    if (mask := options.get("mask")) is not None:
+        scores = (q.shape[0], q.shape[2], queries, keys)
+        axes = zip(reversed(mask.shape), reversed(scores), strict=False)
+        if any(extent not in (1, whole) for extent, whole in axes):
+            raise ValueError(
+                f"mask has shape {tuple(mask.shape)}; it must broadcast to the whole sequence's"
+                f" {scores}"
+            )
+        options = {**options, "mask": narrow(mask, -2, range(0))}
+    k, v = (tensor[:, :1].expand(-1, keys, -1, -1) for tensor in (k, v))
+    attention(q[:, :0], k, v, return_lse=return_lse, **options)

@@ -1,0 +1,105 @@
+"""ioattn.distributed.ring_attention."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, overload
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import Function
+from typing_extensions import Unpack
+
+from ioattn._arguments import accumulator_of
+from ioattn._autograd import Gradients, incoming, once
+from ioattn._options import Keywords, Tensors, parse, spell_out_options
+from ioattn.distributed._call import AllKeywords, prepare
+from ioattn.distributed._eager import eager
+from ioattn.distributed._layout import LayoutName
+from ioattn.distributed._ring_passes import Ring, backward, forward
+
+
+@overload
+def ring_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **_: Unpack[AllKeywords]
+) -> Tensor: ...
+@overload
+def ring_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **_: Unpack[AllKeywords]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def ring_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **_: Unpack[AllKeywords]
+) -> Tensor | tuple[Tensor, Tensor]: ...
+@eager
+@spell_out_options
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: dist.ProcessGroup | None = None,
+    layout: LayoutName = "zigzag",
+    check: bool = True,
+    return_lse: bool = False,
+    **options: Unpack[Keywords],
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Exact attention over a sharded sequence, whose keys and values travel round the ranks.
+
+    Every rank of the group calls it, and runs its backward pass if any does. The options are those
+    of `ioattn.attention`, but for bias and block_mask. They describe the whole sequence, and all
+    ranks pass the same. The gradient of the sinks is the sum of the ranks' gradients.
+
+    Args:
+        q: This rank's shard, (batch, queries / ranks, heads, dim).
+        k: (batch, keys / ranks, kv_heads, dim).
+        v: (batch, keys / ranks, kv_heads, v_dim).
+        group: The process group; by default, the default one.
+        layout: Which tokens a shard holds, as given to `shard`. With "zigzag", rank r of n holds
+            chunks r and 2n - 1 - r of 2n, which balances causal work. With "contiguous" it holds
+            chunk r of n.
+        check: Compares the ranks' arguments first, so that a difference, or a bad argument on one
+            rank, raises on all of them. That takes a small collective, for which the host waits.
+            All ranks must pass the same value.
+
+    Returns:
+        This rank's shard of the output and, with return_lse, of the LSE.
+
+    Raises:
+        TypeError, ValueError: For a bad argument, or one on which the ranks disagree.
+        NotImplementedError: For a bias or a block mask.
+    """
+    ranks, chunks, q, k, v, options = prepare(
+        "ring_attention",
+        (q, k, v),
+        options,
+        group=group,
+        layout=layout,
+        check=check,
+        return_lse=return_lse,
+    )
+    if (sinks := options.get("sinks")) is not None:
+        options["sinks"] = sinks.to(accumulator_of(q))  # So that the blocks' gradients are too.
+    parsed = parse(q, **options)
+    ring = Ring.of(ranks, chunks, q.shape[1], k.shape[1], parsed)
+    out: Tensor
+    out, lse = _RingAttention.apply(ring, q, k, v, *parsed.tensors)  # type: ignore[no-untyped-call]
+    return (out, lse) if return_lse else out
+
+
+class _RingAttention(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, ring: Ring, q: Tensor, k: Tensor, v: Tensor, *tensors: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        out, lse, rest = forward(ring, q, k, v, Tensors(*tensors))
+        ctx.save_for_backward(q, k, v, out, lse, rest, *tensors)
+        ctx.set_materialize_grads(False)
+        ctx.ring = ring
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:
+        saved, with_dsinks = ctx.saved_tensors, Tensors(*ctx.needs_input_grad[4:]).sinks
+        arguments = ctx.ring, with_dsinks, *incoming(saved[3], dout, dlse), *saved
+        dq, dk, dv, dsinks = once("distributed.ring_attention", backward, *arguments)
+        return None, dq, dk, dv, *Tensors(sinks=dsinks)

@@ -1,0 +1,159 @@
+"""The ring's two passes. Each starts a transfer before the compute that is to hide it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ioattn import _passes
+from ioattn._arguments import accumulator_of
+from ioattn._autograd import Gradients
+from ioattn._options import Options, Scalars, Tensors
+from ioattn.distributed._call import narrow, reseeded
+from ioattn.distributed._group import Group, Transfer
+from ioattn.distributed._layout import Layout
+from ioattn.distributed._schedule import Band, Block, Problem, Schedule, Step, schedule
+from ioattn.distributed._total import Total
+
+
+class Ring(NamedTuple):
+    """All of a call but its tensors."""
+
+    group: Group
+    schedule: Schedule
+    scalars: Scalars
+    anchor: int
+    keys: int  # In the whole sequence.
+
+    @staticmethod
+    def of(group: Group, layout: Layout, queries: int, keys: int, options: Options) -> "Ring":
+        """For shards of these lengths."""
+        scalars, tensors = options
+        anchor = (keys - queries) * group.size if scalars.anchor is None else scalars.anchor
+        left, right = (math.inf if bound is None else bound for bound in scalars.window)
+        band = Band(anchor, left, 0 if scalars.causal else right)
+        joins = tensors.alibi_slopes is None and tensors.mask is None
+        blocks = schedule(Problem(layout, queries, keys, band, joins), group.rank)
+        return Ring(group, blocks, scalars, anchor, keys * group.size)
+
+    def options_of(self, block: Block, tensors: Tensors) -> Options:
+        """Under which a block is attention of its own."""
+        queries, keys = block.queries.spans[0], block.keys.spans[0]
+        anchor = self.anchor + queries.start - keys.start
+        scalars = self.scalars._replace(anchor=max(-(2**63), min(anchor, 2**63 - 1)))
+        if not block.banded:
+            scalars = scalars._replace(causal=False, window=(None, None))
+        if not block.diagonal:
+            tensors = tensors._replace(sinks=None)
+        if (mask := tensors.mask) is not None:
+            tensors = tensors._replace(mask=narrow(narrow(mask, -2, queries), -1, keys))
+        if (seed := tensors.dropout_seed) is not None:
+            corner = queries.start * self.keys + keys.start
+            tensors = tensors._replace(dropout_seed=reseeded(seed, corner))
+        if (lengths := tensors.kv_lengths) is not None:
+            # A shard's positions rise, so its padding too comes last.
+            real = [(lengths - span.start).clamp_(0, len(span)) for span in block.keys.spans]
+            tensors = tensors._replace(kv_lengths=sum(real[1:], real[0]))
+        return Options(scalars, tensors)
+
+    def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[Step, Sequence[Tensor]]]:
+        """Each step with its keys and values, while the next step's are on their way.
+
+        The first is this rank's first blocks, with a hop of 0.
+        """
+        step, held = Step(0, self.schedule.first), [k, v]
+        for following in self.schedule.steps:
+            arrival = self.group.shift(held, following.hop)
+            yield step, held
+            step, held = following, arrival()
+        yield step, held
+
+
+def forward(
+    ring: Ring, q: Tensor, k: Tensor, v: Tensor, tensors: Tensors
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The output, the LSE and, for inputs wider than 16 bits, what rounding took from it."""
+    total, with_rest = Total(q, v.shape[3]), q.element_size() > 2
+    for step, held in ring.circulate(k, v):
+        # No gradient has to come home in this pass, so all own blocks hide the first transfer.
+        for block in step.blocks if step.hop else step.blocks + ring.schedule.last:
+            rows, columns = block.queries.tokens, block.keys.tokens
+            operands = q[:, rows], held[0][:, columns], held[1][:, columns]
+            options = ring.options_of(block, tensors)
+            out, lse, rest = _passes.forward(*operands, options, True, with_rest)
+            assert lse is not None
+            total.add(rows, out, lse, rest)
+    out, lse, rest = total.finish()
+    return out, lse, rest if with_rest else None
+
+
+def backward(
+    ring: Ring, with_dsinks: bool, dout: Tensor, dlse: Tensor | None, *saved: Tensor
+) -> Gradients:
+    """dq, dk, dv and, if asked for, this rank's queries' share of dsinks.
+
+    The sums of dk and dv follow their keys round the ring in float32, one step behind, and then
+    go home.
+    """
+    q, k, v, out, lse, rest, *others = saved
+    tensors, group = Tensors(*others), ring.group
+    dq = _zeros(q)
+    dsinks = _zeros(tensors.sinks) if with_dsinks and tensors.sinks is not None else None
+
+    def compute(blocks: Sequence[Block], held: Sequence[Tensor]) -> list[_KeyGradients]:
+        parts = []
+        for block in blocks:
+            rows, columns = block.queries.tokens, block.keys.tokens
+            dq_part, dk, dv, _, dsinks_part = _passes.backward(
+                q[:, rows],
+                held[0][:, columns],
+                held[1][:, columns],
+                out[:, rows],
+                lse[..., rows],
+                dout[:, rows],
+                ring.options_of(block, tensors),
+                dlse=None if dlse is None else dlse[..., rows],
+                rest=None if rest is None else rest[..., rows],
+                with_dsinks=with_dsinks and block.diagonal,
+            )
+            assert dq_part is not None and dk is not None and dv is not None  # noqa: PT018
+            dq[:, rows].add_(dq_part)
+            if dsinks is not None and dsinks_part is not None:
+                dsinks.add_(dsinks_part)
+            parts.append(_KeyGradients(columns, dk, dv))
+        return parts
+
+    def nothing_yet() -> list[Tensor]:
+        return [_zeros(k), _zeros(v)]
+
+    hops = [step.hop for step in ring.schedule.steps]
+    onward = iter([*hops[1:], -sum(hops)])
+    own: list[_KeyGradients] = []
+    arrival: Transfer = nothing_yet
+    for step, held in ring.circulate(k, v):
+        parts = compute(step.blocks, held)
+        if step.hop:
+            arrival = group.shift(_added(arrival(), parts), next(onward), first_tag=2)
+        else:
+            own = parts
+    own += compute(ring.schedule.last, (k, v))
+    dk, dv = _added(arrival(), own)
+    return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), dsinks
+
+
+class _KeyGradients(NamedTuple):
+    tokens: slice
+    dk: Tensor
+    dv: Tensor
+
+
+def _zeros(like: Tensor) -> Tensor:
+    return like.new_zeros(like.shape, dtype=accumulator_of(like))
+
+
+def _added(sums: list[Tensor], parts: Sequence[_KeyGradients]) -> list[Tensor]:
+    for tokens, dk, dv in parts:
+        sums[0][:, tokens].add_(dk)
+        sums[1][:, tokens].add_(dv)
+    return sums

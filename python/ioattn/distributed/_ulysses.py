@@ -1,0 +1,136 @@
+"""ioattn.distributed.ulysses_attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, overload
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import Function
+from typing_extensions import Unpack
+
+from ioattn._attention import attention
+from ioattn._autograd import Gradients, once
+from ioattn._options import Keywords, spell_out_options
+from ioattn.distributed._call import AllKeywords, Call, narrow, prepare, reseeded
+from ioattn.distributed._eager import eager
+from ioattn.distributed._group import Group
+from ioattn.distributed._layout import Layout, LayoutName
+
+_Move = Callable[[Group, Layout, Tensor], Tensor]
+
+
+@overload
+def ulysses_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **_: Unpack[AllKeywords]
+) -> Tensor: ...
+@overload
+def ulysses_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **_: Unpack[AllKeywords]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def ulysses_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **_: Unpack[AllKeywords]
+) -> Tensor | tuple[Tensor, Tensor]: ...
+@eager
+@spell_out_options
+def ulysses_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: dist.ProcessGroup | None = None,
+    layout: LayoutName = "zigzag",
+    check: bool = True,
+    return_lse: bool = False,
+    **options: Unpack[Keywords],
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Exact attention over a sharded sequence, in which each rank takes some of the heads whole.
+
+    The arguments and results are those of `ring_attention`. The number of ranks must divide q's
+    heads, but need not divide k's. Either layout balances causal work.
+    """
+    ranks, chunks, q, k, v, options = prepare(
+        "ulysses_attention",
+        (q, k, v),
+        options,
+        group=group,
+        layout=layout,
+        check=check,
+        return_lse=return_lse,
+        require=_require_heads,
+    )
+    copies = ranks.size // math.gcd(k.shape[2], ranks.size)
+    k, v = _repeat_heads(k, copies), _repeat_heads(v, copies)
+    q, k, v = _exchange(ranks, chunks, _to_heads, q, k, v)
+    options = _for_own_heads(options, ranks.rank, q.shape[2])
+    if not return_lse:
+        return _exchange(ranks, chunks, _to_shards, attention(q, k, v, **options))[0]
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    out, lse = _exchange(ranks, chunks, _to_shards, out, lse.mT)
+    return out, lse.mT.contiguous()
+
+
+def _require_heads(call: Call) -> None:
+    if call.q.shape[2] % call.group.size:
+        raise ValueError(
+            f"q has {call.q.shape[2]} heads; that must be a multiple of the group's"
+            f" {call.group.size} ranks (ring_attention takes any number)"
+        )
+
+
+def _repeat_heads(tensor: Tensor, copies: int) -> Tensor:
+    """Autograd sums the copies' gradients in one float32 reduction."""
+    return tensor.unsqueeze(3).expand(-1, -1, -1, copies, -1).flatten(2, 3)
+
+
+def _for_own_heads(options: Keywords, rank: int, count: int) -> Keywords:
+    heads, own = range(rank * count, (rank + 1) * count), options.copy()
+    if (slopes := options.get("alibi_slopes")) is not None:
+        own["alibi_slopes"] = narrow(slopes, -1, heads)
+    if (sinks := options.get("sinks")) is not None:
+        own["sinks"] = narrow(sinks, -1, heads)
+    if (mask := options.get("mask")) is not None:
+        own["mask"] = narrow(mask, -3, heads)
+    if (seed := options.get("dropout_seed")) is not None:
+        own["dropout_seed"] = reseeded(seed, rank)
+    return own
+
+
+def _to_heads(group: Group, layout: Layout, tensor: Tensor) -> Tensor:
+    """(batch, a shard's tokens, all heads, ...) to (batch, all tokens, this rank's heads, ...)."""
+    by_rank = torch.unflatten(tensor, 2, (group.size, tensor.shape[2] // group.size)).movedim(2, 0)
+    return layout.join(group.all_to_all(by_rank), 1)
+
+
+def _to_shards(group: Group, layout: Layout, tensor: Tensor) -> Tensor:
+    """The inverse of `_to_heads`, and so its gradient."""
+    return torch.cat(group.all_to_all(layout.split(tensor, 1)).unbind(), 2)
+
+
+def _move_each(group: Group, layout: Layout, move: _Move, *tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(move(group, layout, tensor) for tensor in tensors)
+
+
+class _Exchange(Function):
+    """One node moves several tensors, so that all ranks send their gradients in the same order."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, group: Group, layout: Layout, move: _Move, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.arguments = group, layout, _to_shards if move is _to_heads else _to_heads
+        return _move_each(group, layout, move, *tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Gradients:
+        moved = once("distributed.ulysses_attention", _move_each, *ctx.arguments, *gradients)
+        return None, None, None, *moved
+
+
+def _exchange(group: Group, layout: Layout, move: _Move, *tensors: Tensor) -> tuple[Tensor, ...]:
+    moved: tuple[Tensor, ...] = _Exchange.apply(group, layout, move, *tensors)  # type: ignore[no-untyped-call]
+    return moved
