@@ -10,50 +10,15 @@ Ecclesiastes in the King James Version of 1611.
 import argparse
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, AutoTokenizer, GPT2LMHeadModel
-from transformers.masking_utils import sdpa_mask
+from transformers import AutoTokenizer, GPT2LMHeadModel
 
 import ioattn
 
 MODEL = "openai-community/gpt2"
-
-
-def attend(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    scaling: float,
-    dropout: float,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """transformers holds heads before rows; ioattn reads the transposed views in place."""
-    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    # With no mask, sdpa_mask means a causal one from the first key, or one query that sees all.
-    causal = attention_mask is None and bool(module.is_causal) and q.shape[1] > 1
-    out = ioattn.attention(
-        q,
-        k,
-        v,
-        scale=scaling,
-        causal=causal,
-        anchor="start",
-        mask=attention_mask,
-        dropout_p=dropout,
-    )
-    return out, None
-
-
-def register() -> None:
-    AttentionInterface.register("ioattn", attend)
-    # Without a mask function of the same name, transformers would drop a padding mask unseen.
-    AttentionMaskInterface.register("ioattn", sdpa_mask)
 
 
 class Step(NamedTuple):
@@ -112,7 +77,7 @@ def main() -> None:
     if len(ids) < 2:
         parser.error("--text must hold at least two tokens")
 
-    register()
+    ioattn.transformers.register()
     dtype = arguments.dtype or ("float32" if arguments.device == "cpu" else "bfloat16")
     if not compare(torch.tensor(ids, device=arguments.device), getattr(torch, dtype)):
         sys.exit("ioattn's errors are more than three times eager attention's")

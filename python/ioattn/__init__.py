@@ -1,5 +1,9 @@
 """Exact, IO-aware attention for PyTorch."""
 
+from ioattn import distributed
+
+# Not in __all__, where `import *` would hide the real transformers.
+from ioattn import transformers as transformers
 from ioattn._attention import attention, attention_varlen
 from ioattn._block_mask import BlockMask
 from ioattn._cache import Rotary, attention_with_cache
@@ -7,6 +11,8 @@ from ioattn._compiler import announce_compiler_directories
 from ioattn._core import __version__
 from ioattn._inspect import attention_weights, dropout_mask
 from ioattn._merge import merge
+from ioattn._provider import register_provider
+from ioattn._sdpa import scaled_dot_product_attention
 from ioattn._warmup import WarmupCounts, forbid_compiles, warmup
 
 __all__ = [
@@ -18,10 +24,13 @@ __all__ = [
     "attention_varlen",
     "attention_weights",
     "attention_with_cache",
+    "distributed",
     "dropout_mask",
     "forbid_compiles",
     "merge",
+    "scaled_dot_product_attention",
     "warmup",
 ]
 
 announce_compiler_directories()
+register_provider()

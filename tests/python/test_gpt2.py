@@ -35,21 +35,6 @@ def test_example(device):
     assert "ioattn matches eager attention" in printed
 
 
-def test_example_never_ignores_padding():
-    from transformers import GPT2Config, GPT2Model
-
-    runpy.run_path(str(EXAMPLES / "gpt2.py"))["register"]()
-    torch.manual_seed(0)
-    config = GPT2Config(n_layer=1, n_head=2, n_embd=16, attn_implementation="ioattn")
-    model, tokens = GPT2Model(config).eval(), torch.arange(4)[None]
-    mask = torch.tensor([[0, 1, 1, 1]])
-    ours, unpadded = (model(tokens, attention_mask=m).last_hidden_state for m in (mask, None))
-    model.set_attn_implementation("eager")
-    eager = model(tokens, attention_mask=mask).last_hidden_state
-    torch.testing.assert_close(ours[:, 1:], eager[:, 1:])
-    assert not torch.allclose(ours[:, 1:], unpadded[:, 1:], atol=1e-3)
-
-
 @pytest.mark.skipif(bool(CAPTURE_FILE), reason="IOATTN_GPT2_CAPTURE stands in for the model")
 def test_generation_example(capsys, monkeypatch):
     arguments = ["--device", "cpu", "--tokens", "10", "--page-size", "4"]

@@ -1,0 +1,15 @@
+"""ioattn as an attention implementation of Hugging Face's transformers."""
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """Makes attn_implementation="ioattn" available to every model. It may be called again."""
+    # Imported only now, since `import ioattn` neither needs transformers nor waits for it.
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from ioattn.transformers._attend import attend
+    from ioattn.transformers._describe import describe_mask
+
+    AttentionInterface.register("ioattn", attend)
+    AttentionMaskInterface.register("ioattn", describe_mask)

@@ -1,0 +1,129 @@
+"""The mask function: from transformers' predicate over (query, key) pairs to a Pattern.
+
+transformers composes its predicates from a few closures. They are recognised by their code, and
+any other is evaluated for every pair, so a new kind of mask costs memory but is never lost.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from ioattn.transformers._mask import LazyMask, Pattern
+
+_Predicate = Callable[..., Any]
+
+
+def _code_made_by(factory: str, *arguments: object) -> object:
+    """None if this release of transformers has no such function."""
+    make = getattr(masking_utils, factory, None)
+    return None if make is None else make(*arguments).__code__
+
+
+_ALL_OF = _code_made_by("and_masks")
+_WINDOW = _code_made_by("sliding_window_overlay", 1)
+_TWO_SIDED_WINDOW = _code_made_by("sliding_window_bidirectional_overlay", 1)
+_SAME_SEQUENCE = _code_made_by("packed_sequence_mask_function", None)
+_BY_POSITION_IDS = _code_made_by("remap_positions_for_packed_sequence", None, None)
+
+_COMPILER_READS_CLOSURES = torch.__version__ >= "2.16"
+
+
+def describe_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: _Predicate = masking_utils.causal_mask_function,
+    attention_mask: Tensor | LazyMask | None = None,
+    allow_is_bidirectional_skip: bool = False,
+    use_vmap: bool = False,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    **_: object,
+) -> LazyMask | None:
+    # With a static cache generate() makes the mask, and the model then asks for it again.
+    if isinstance(attention_mask, LazyMask):
+        return attention_mask
+    sees_all = mask_function is masking_utils.bidirectional_mask_function and attention_mask is None
+    if sees_all and allow_is_bidirectional_skip:
+        return None
+
+    # use_vmap marks a model's own predicates, whose "sequences" need not be runs of tokens.
+    pattern = None if use_vmap else _recognise(mask_function)
+    if pattern is None:
+        mask = masking_utils.sdpa_mask(
+            batch_size=batch_size,
+            q_length=q_length,
+            kv_length=kv_length,
+            q_offset=q_offset,
+            kv_offset=kv_offset,
+            mask_function=mask_function,
+            attention_mask=attention_mask,
+            allow_is_causal_skip=False,
+            use_vmap=use_vmap,
+            device=device,
+        )
+        pattern = Pattern(mask=mask)
+    else:
+        mask = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        if mask is not None:
+            mask = mask[:, None, None, kv_offset : kv_offset + kv_length].bool()
+        # The difference is also a copy: a static cache advances its q_offset in place.
+        pattern = Pattern(pattern.window, q_offset - kv_offset, mask, pattern.offsets)
+    return LazyMask(pattern, (batch_size, 1, q_length, kv_length), dtype, torch.device(device))
+
+
+def _recognise(predicate: _Predicate) -> Pattern | None:
+    """The window and the offsets, if they are all that `predicate` asks for."""
+    lefts, rights, sequences = [], [], None
+    for factor in _factors(predicate):
+        code = _readable_code(factor)
+        if factor is masking_utils.causal_mask_function:
+            rights.append(0)
+        elif code is _WINDOW:
+            lefts.append(_captured(factor, "sliding_window") - 1)
+        elif code is _TWO_SIDED_WINDOW:
+            lefts.append(_captured(factor, "sliding_window"))
+            rights.append(lefts[-1])
+        elif code is _SAME_SEQUENCE and sequences is None:
+            sequences = _captured(factor, "packed_sequence_mask")
+        elif factor is not masking_utils.bidirectional_mask_function:
+            return None
+    window = min(lefts) if lefts else None, min(rights) if rights else None
+    if sequences is None:
+        return Pattern(window)
+    offsets = _offsets(sequences)
+    return Pattern(window, offsets=(offsets, offsets))
+
+
+def _factors(predicate: _Predicate) -> list[_Predicate]:
+    """Predicates that together say what this one does."""
+    code = _readable_code(predicate)
+    if code is _ALL_OF:
+        return [part for each in _captured(predicate, "mask_functions") for part in _factors(each)]
+    # Within a packed sequence, position_ids are as far apart as the indices are.
+    if code is _BY_POSITION_IDS:
+        return _factors(_captured(predicate, "mask_function"))
+    return [predicate]
+
+
+def _readable_code(predicate: _Predicate) -> object:
+    """False unless it is a function whose closure can be read."""
+    if torch.compiler.is_dynamo_compiling() and not _COMPILER_READS_CLOSURES:
+        return False
+    return getattr(predicate, "__code__", False)
+
+
+def _captured(closure: Any, name: str) -> Any:
+    return closure.__closure__[closure.__code__.co_freevars.index(name)].cell_contents
+
+
+def _offsets(sequences: Tensor) -> Tensor:
+    """From each token's sequence, (batch, length). Counting the sequences synchronises."""
+    starts = sequences.diff(prepend=sequences[:, :1] - 1).flatten()
+    return torch.nn.functional.pad(starts, (0, 1), value=1).nonzero()[:, 0]
