@@ -1,17 +1,19 @@
 # Each target installs what it needs into .venv. The machine supplies Python and a C++20 compiler.
 #
-#   make demo       attention beside the standard implementation, on the GPU if there is one
-#   make test       the C++ tests, the C++ example and the Python tests
-#   make test-all   the same, compiling GPU kernels for every architecture and not just a sample
-#   make test-asan  the C++ CPU tests under AddressSanitizer and UndefinedBehaviorSanitizer
-#   make test-neon  a sample of them for AArch64, under emulation
-#   make lint       formatters in check mode, clang-tidy, ruff and mypy
-#   make format     rewrites the sources
-#   make sanitize   the C++ GPU tests under compute-sanitizer
+#   make demo         attention beside the standard implementation, on the GPU if there is one
+#   make test         the C++ tests, the C++ example and the Python tests
+#   make test-all     the same, compiling GPU kernels for every architecture and not just a sample
+#   make test-newest  the Python tests on the newest PyTorch, in place of the oldest supported
+#   make test-asan    the C++ CPU tests under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make test-neon    a sample of them for AArch64, under emulation
+#   make lint         formatters in check mode, clang-tidy, ruff and mypy
+#   make format       rewrites the sources
+#   make sanitize     the C++ GPU tests under compute-sanitizer
 
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
+TORCH ?= torch==2.11.*
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 BIN := $(abspath $(VENV))/bin
@@ -27,7 +29,7 @@ sources = $(shell find include src python tests examples -name '*.$(1)' | sort)
 CXX_FILES = $(call sources,h) $(call sources,cpp) $(call sources,cuh) .ci/nvrtc_prelude.h
 
 .PHONY: demo test test-cpp test-example test-python test-all test-asan test-neon package cpp
-.PHONY: lint format sanitize clean
+.PHONY: test-newest lint format sanitize clean
 .NOTPARALLEL:
 
 $(BIN)/pip:
@@ -36,7 +38,8 @@ $(BIN)/pip:
 # One stamp for each dependency group of pyproject.toml.
 $(VENV)/%.group: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	$(BIN)/python -m pip install --group $*
+	echo '$(TORCH)' > $(VENV)/torch.txt
+	$(BIN)/python -m pip install --group $* --constraint $(VENV)/torch.txt
 	touch $@
 
 package: $(VENV)/run.group
@@ -65,6 +68,9 @@ test-example: cpp
 
 test-python: $(VENV)/test.group package
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+test-newest:
+	$(MAKE) test-python VENV=$(VENV)-newest BUILD=$(BUILD)/newest TORCH=torch
 
 # Every test, and every dtype at the avx2 level. The other widths of vector run in float32.
 ASAN_FILTER ?= -*/baseline_*16:*/baseline_float64:*/avx512_*16:*/avx512_float64

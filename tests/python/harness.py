@@ -193,7 +193,7 @@ def poisoned_memory():
             optional = arguments[allocate + 1 :]
             written = optional if call is forward else optional[1:]  # Backward reads lse_rest.
             for tensor in (*arguments[first : allocate - 1], *written):
-                if tensor is not None:
+                if isinstance(tensor, torch.Tensor):
                     tensor.fill_(math.nan)
             call(*arguments[:allocate], nan_workspace, *optional)
 
