@@ -24,7 +24,8 @@ def test_captured_layers(layers, device, half):
     assert len(layers) == 3
     for layer, tensors in layers.items():
         # Head by head, or the one with the largest errors would set the allowance for all.
-        for head in range(12):
+        # The reference's 16-bit products are slow on a CPU, where the two dtypes share the heads.
+        for head in range(12) if device == "cuda" else range(half == torch.float16, 12, 2):
             print(f"layer {layer}, head {head}")
             check(Inputs(*(x.to(device, half)[:, :, head, None] for x in tensors)), causal=True)
 

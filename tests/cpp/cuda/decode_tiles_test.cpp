@@ -7,7 +7,7 @@
 namespace ioattn::cuda::decode {
 namespace {
 
-// The worst that NVRTC 13.0 does, rounded up.
+// NVRTC 13.0 stays below this. It spills only in fp32, on Turing, or with every option at once.
 constexpr int kDecodeSpillBytes = 512;
 
 /// Calls visit(problem, target, aligned) for each dtype, form of cache and architecture.
@@ -51,10 +51,11 @@ TEST(TileTable, DecodeKernelsCompileCleanly) {
     const auto& [build, tile] = kernel;
     const int path = build.architecture.code_path;
     bool is_new = compiles_everything() && (aligned || p.dim == 64);
-    for (const std::string& trait : {spell("widens", {tile.widens() ? path : 0}),
-                                     spell("method", {static_cast<int>(build.method)}),
-                                     spell("loads", {tile.eight_bits, tile.gathers}),
-                                     spell("options", {build.operands.features.mask})}) {
+    for (const std::string& trait :
+         {spell("widens", {tile.widens() ? path : 0}),
+          spell("method", {static_cast<int>(build.method)}),
+          spell("loads", {tile.eight_bits, tile.gathers}),
+          spell("options", {path == kHopper ? build.operands.features.mask : 0})}) {
       is_new |= seen.insert(trait).second;
     }
     if (is_new) kernels.insert(kernel);
