@@ -9,10 +9,9 @@ from torch.autograd import Function, forward_ad
 from torch.compiler import is_compiling
 
 from ioattn._arguments import plain_tensor
+from ioattn._operators import refuse
 
 Gradients = tuple[Tensor | None, ...]
-
-FORWARD_MODE = "forward-mode differentiation"
 
 
 def jit_tracing() -> bool:
@@ -34,10 +33,6 @@ def incoming(out: Tensor, dout: Tensor | None, dlse: Tensor | None) -> tuple[Ten
         torch.zeros_like(out) if dout is None else plain_tensor("dout", dout),
         None if dlse is None else plain_tensor("dlse", dlse),
     )
-
-
-def refuse(name: str, feature: str) -> NoReturn:
-    raise NotImplementedError(f"ioattn.{name} does not support {feature}")
 
 
 class _LastDerivative(Function):

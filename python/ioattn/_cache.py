@@ -17,8 +17,9 @@ from ioattn._arguments import (
     shape_of,
     wrong_type,
 )
-from ioattn._autograd import FORWARD_MODE, jit_tracing, recorded, refuse
+from ioattn._autograd import jit_tracing, recorded
 from ioattn._cache_pass import Cache, forward_with_cache
+from ioattn._operators import FORWARD_MODE, refuse
 from ioattn._options import Keywords, parse, spell_out_options
 
 _FLOAT32 = torch.finfo(torch.float32)

@@ -7,16 +7,8 @@ from torch import Tensor
 from torch.autograd import Function
 
 from ioattn import _passes
-from ioattn._autograd import (
-    FORWARD_MODE,
-    Gradients,
-    incoming,
-    no_derivative,
-    once,
-    recorded,
-    refuse,
-)
-from ioattn._operators import dispatched, transformed
+from ioattn._autograd import Gradients, incoming, no_derivative, once, recorded
+from ioattn._operators import FORWARD_MODE, dispatched, refuse, transformed
 from ioattn._options import SCALAR_COUNT, Options, Scalars, Tensors
 
 _CONSTANTS = (None,) * (len(Tensors._fields) - 2)

@@ -10,16 +10,16 @@ from torch.autograd import Function
 
 from ioattn import _core
 from ioattn._arguments import allocate, plain_tensor, wrong_type
-from ioattn._autograd import (
+from ioattn._autograd import Gradients, incoming, no_derivative, once, recorded
+from ioattn._operators import (
     FORWARD_MODE,
-    Gradients,
-    incoming,
-    no_derivative,
-    once,
-    recorded,
+    Results,
+    define,
+    dispatched,
     refuse,
+    slice_by_slice,
+    transformed,
 )
-from ioattn._operators import Results, define, dispatched, slice_by_slice, transformed
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

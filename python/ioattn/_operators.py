@@ -5,25 +5,58 @@ defaults.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _dispatch_tls_is_dispatch_key_included,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 Results = tuple[Tensor, ...]
 Batched = tuple[Results, tuple[int | None, ...]]
 
+FORWARD_MODE = "forward-mode differentiation"
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+
+
+def refuse(name: str, feature: str) -> NoReturn:
+    raise NotImplementedError(f"ioattn.{name} does not support {feature}")
+
 
 def dispatched() -> bool:
     """The dispatcher costs microseconds, so a call that nothing intercepts goes round it."""
-    return is_compiling() or _len_torch_dispatch_stack() > 0 or _are_functorch_transforms_active()
+    return (
+        is_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
 
 
 def transformed() -> bool:
-    """Under torch.func, which needs an autograd.Function around an operator."""
-    return not is_compiling() and _are_functorch_transforms_active()
+    """Under torch.func, which needs an autograd.Function around an operator. The compiler cannot
+    trace that, but vmap alone does without it."""
+    if not _are_functorch_transforms_active():
+        return False
+    if not is_compiling():
+        return True
+    if _under_func_grad():
+        torch._dynamo.graph_break(msg="ioattn runs eagerly under torch.func.grad")
+    return False
+
+
+def _under_func_grad() -> bool:
+    layers = torch._C._functorch.get_interpreter_stack()
+    return any(layer.key() == torch._C._functorch.TransformType.Grad for layer in layers)
+
+
+# What torch.compiler.assume_constant_result does, without a second spent on importing the compiler.
+_under_func_grad._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def define(
@@ -34,8 +67,21 @@ def define(
     mutates: Sequence[str] = (),
 ) -> Any:
     """torch.ops.ioattn.`name`. `fake` makes results of the same shapes and strides."""
-    operator = torch.library.custom_op(f"ioattn::{name}", run, mutates_args=mutates, schema=schema)
-    operator.register_fake(fake)
+
+    def without_tangents(kernel: Callable[..., Any]) -> Callable[..., Any]:
+        """PyTorch would drop them silently, and a kernel cannot see whether there are any."""
+
+        def guarded(*arguments: Any) -> Any:
+            if forward_ad._current_level >= 0:
+                refuse(name, FORWARD_MODE)
+            return kernel(*arguments)
+
+        return guarded
+
+    operator = torch.library.custom_op(
+        f"ioattn::{name}", without_tangents(run), mutates_args=mutates, schema=schema
+    )
+    operator.register_fake(without_tangents(fake))
     return operator
 
 
@@ -64,6 +110,8 @@ def slice_by_slice(
             return [pick(*pair, index) for pair in zip(argument, axis, strict=True)]
         return argument if axis is None else argument.select(axis, index)
 
+    if info.batch_size == 0:
+        raise ValueError("vmap's axis is empty; this call runs slice by slice, and needs one")
     slices = [operator(*pick(arguments, axes, index)) for index in range(info.batch_size)]
     kind: Any = type(slices[0])  # A list or a tuple.
     return kind(map(torch.stack, zip(*slices, strict=True))), kind([0] * len(slices[0]))

@@ -46,6 +46,8 @@ def within_the_batch(
         tensor = mapped(tensor, axis)
         while tensor.dim() <= rank:
             tensor = tensor.unsqueeze(1)
+        if rank == 1:  # Lengths do not broadcast.
+            return tensor.flatten(0, 1)
         return tensor.expand(slices, batch, *tensor.shape[2:]).flatten(0, 1)
 
     joined = [

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ioattn
@@ -194,3 +195,47 @@ def test_checkpointing_repeats_the_dropout_mask(device, reentrant):
         model(*leaves).backward(inputs.dout)
         gradients.append([leaf.grad for leaf in leaves])
     assert_identical(*gradients)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore::UserWarning")
+@pytest.mark.parametrize("way", ["compile", "linearize", "export"])
+def test_no_trace_loses_a_tangent_silently(way):
+    q, k, v, *_ = random_inputs(SHAPE, "cpu", torch.float32)
+
+    class Model(torch.nn.Module):
+        def forward(self, q):
+            return ioattn.attention(q, k, v)
+
+    def tangent(model, q):
+        return torch.func.jvp(model, (q,), (torch.ones_like(q),))[1]
+
+    ways = {
+        "compile": lambda: torch.compile(tangent, backend="aot_eager")(Model(), q),
+        "linearize": lambda: torch.func.linearize(Model(), q),
+        "export": lambda: tangent(torch.export.export(Model(), (q,)).module(), q),
+    }
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        ways[way]()
+
+
+def test_compiled_torch_func_grad():
+    function, tensors = mapped_call("", "q k", "cpu")
+    gradients = torch.vmap(torch.func.grad(partial(loss_of, function)))
+    found = torch.compile(gradients, backend="aot_eager")(tensors)
+    assert_identical(list(found.values()), list(gradients(tensors).values()))
+
+
+def test_a_trace_before_dispatch_records_the_call():
+    q, k, v, *_ = random_inputs(SHAPE, "cpu")
+    traced = make_fx(lambda q: ioattn.attention(q, k, v), pre_dispatch=True)(q)
+    assert_identical([traced(-q)], [ioattn.attention(-q, k, v)])
+
+
+def test_vmap_refuses_what_a_loop_would():
+    q, k, v, *_ = random_inputs(SHAPE, "cpu")
+    with pytest.raises(ValueError, match=r"^kv_lengths"):
+        torch.vmap(partial(ioattn.attention, k=k, v=v, kv_lengths=torch.tensor([3])))(q[None])
+    with pytest.raises(ValueError, match="axis is empty"):
+        torch.vmap(partial(ioattn.attention, k=k, v=v, dropout_p=0.5), randomness="same")(
+            q[None][:0]
+        )

@@ -9,9 +9,9 @@ from torch.autograd import Function
 
 from ioattn import _passes
 from ioattn._arguments import plain_tensor
-from ioattn._autograd import FORWARD_MODE, Gradients, incoming, once, refuse
+from ioattn._autograd import Gradients, incoming, once
 from ioattn._derivatives import needs_rest
-from ioattn._operators import dispatched
+from ioattn._operators import FORWARD_MODE, dispatched, refuse
 from ioattn._options import Options, Scalars, Tensors
 
 #: The names of a function's inputs, by their number.
