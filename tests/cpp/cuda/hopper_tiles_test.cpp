@@ -58,12 +58,13 @@ std::vector<KernelSource> forward_sources(const std::vector<Problem>& problems) 
   return sources_of(kernels);
 }
 
-std::vector<KernelSource> backward_sources(const std::vector<Problem>& problems) {
+std::vector<KernelSource> backward_sources(const std::vector<Problem>& problems,
+                                           bool ordered_too = true) {
   std::set<hopper::BackwardKernel> kernels;
   for (Problem problem : problems) {
     const hopper::BackwardKernel kernel = hopper::backward_kernel(problem);
     kernels.insert(kernel);
-    problem.deterministic = problem.dim == kernel.tile.width;
+    problem.deterministic = ordered_too && problem.dim == kernel.tile.width;
     kernels.insert(hopper::backward_kernel(problem));
   }
   return sources_of(kernels);
@@ -77,7 +78,8 @@ TEST(TileTable, HopperForwardCompilesCleanly) {
 
 TEST(TileTable, HopperBackwardCompilesCleanly) {
   expect_clean(backward_sources(plain_problems()), kPlainSpillBytes);
-  expect_clean(backward_sources(problems_with_features()), kFeatureSpillBytes);
+  expect_clean(backward_sources(problems_with_features(), compiles_everything()),
+               kFeatureSpillBytes);
   expect_clean(backward_sources(problems_with_everything()), kEverythingSpillBytes);
 }
 
