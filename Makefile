@@ -72,8 +72,10 @@ test-python: $(VENV)/test.group package
 test-newest:
 	$(MAKE) test-python VENV=$(VENV)-newest BUILD=$(BUILD)/newest TORCH=torch
 
-# Every test, and every dtype at the avx2 level. The other widths of vector run in float32.
-ASAN_FILTER ?= -*/baseline_*16:*/baseline_float64:*/avx512_*16:*/avx512_float64
+# Every test, in bfloat16 and float32. The other dtypes and the baseline differ in how they read and
+# write tensors, and so run the tests of that.
+ASAN_FILTER ?= -*/baseline_*:*/avx*_float16:*/avx*_float64:*/avx512_bfloat16
+ASAN_TENSORS := Layouts.*:CacheUse.Layouts*:CacheShapes.*
 
 test-asan: $(VENV)/build.group
 	$(CONFIGURE) -S . -B $(BUILD)/asan -DIOATTN_BUILD_TESTS=ON -DIOATTN_BUILD_CUDA=OFF \
@@ -82,6 +84,7 @@ test-asan: $(VENV)/build.group
 	$(BIN)/cmake --build $(BUILD)/asan -j $(JOBS)
 	seq 0 1 | xargs -P 2 -I {} env GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX={} OMP_WAIT_POLICY=passive \
 	  $(BUILD)/asan/tests/cpp/ioattn_tests --gtest_brief=1 --gtest_filter='$(ASAN_FILTER)'
+	$(BUILD)/asan/tests/cpp/ioattn_tests --gtest_brief=1 --gtest_filter='$(ASAN_TENSORS)'
 
 # Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
 test-neon: $(VENV)/build.group

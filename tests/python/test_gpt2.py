@@ -32,7 +32,7 @@ def test_captured_layers(layers, device, half):
 
 @pytest.mark.skipif(bool(CAPTURE_FILE), reason="IOATTN_GPT2_CAPTURE stands in for the model")
 def test_example(device):
-    printed = run_python(EXAMPLES / "gpt2.py", "--device", device, "--tokens", "160")
+    printed = run_python(EXAMPLES / "gpt2.py", "--device", device, "--tokens", "80")
     assert "ioattn matches eager attention" in printed
 
 

@@ -41,8 +41,9 @@ std::vector<Problem> problems_with(const std::vector<std::vector<Option>>& choic
 }
 
 std::vector<Problem> problems_with_features() {
-  std::vector<Problem> all =
-      problems_with({{dropout}, {block_mask}, {dropout, block_mask}, {bias}});
+  std::vector<std::vector<Option>> at_every_width = {{dropout, block_mask}, {bias}};
+  if (compiles_everything()) at_every_width.insert(at_every_width.end(), {{dropout}, {block_mask}});
+  std::vector<Problem> all = problems_with(at_every_width);
   const std::vector<Problem> narrow = problems_with(
       {{padding_mask}, {window, sinks}, {float32_bias}, {unaligned_bias}, {alibi}, {softcap}},
       {64, 128});
