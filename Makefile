@@ -13,7 +13,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
-TORCH ?= torch==2.11.*
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 BIN := $(abspath $(VENV))/bin
@@ -38,8 +37,7 @@ $(BIN)/pip:
 # One stamp for each dependency group of pyproject.toml.
 $(VENV)/%.group: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	echo '$(TORCH)' > $(VENV)/torch.txt
-	$(BIN)/python -m pip install --group $* --constraint $(VENV)/torch.txt
+	$(BIN)/python -m pip install --group $*
 	touch $@
 
 package: $(VENV)/run.group
@@ -69,8 +67,13 @@ test-example: cpp
 test-python: $(VENV)/test.group package
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
+# PyTorch is upgraded last, since the groups' pins on NVIDIA's wheels would hold it back.
+NEWEST := VENV=$(VENV)-newest BUILD=$(BUILD)/newest
+
 test-newest:
-	$(MAKE) test-python VENV=$(VENV)-newest BUILD=$(BUILD)/newest TORCH=torch
+	$(MAKE) $(NEWEST) $(VENV)-newest/test.group $(VENV)-newest/run.group
+	$(VENV)-newest/bin/python -m pip install --upgrade torch
+	$(MAKE) $(NEWEST) test-python
 
 # Every test, in bfloat16 and float32. The other dtypes and the baseline differ in how they read and
 # write tensors, and so run the tests of that.
