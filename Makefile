@@ -78,7 +78,7 @@ test-newest:
 # Every test, in bfloat16 and float32. The other dtypes and the baseline differ in how they read and
 # write tensors, and so run the tests of that.
 ASAN_FILTER ?= -*/baseline_*:*/avx*_float16:*/avx*_float64:*/avx512_bfloat16
-ASAN_TENSORS := Layouts.*:CacheUse.Layouts*
+ASAN_TENSORS := Layouts.*/baseline_float16:Layouts.*/avx2_float64:CacheUse.Layouts/*
 
 test-asan: $(VENV)/build.group
 	$(CONFIGURE) -S . -B $(BUILD)/asan -DIOATTN_BUILD_TESTS=ON -DIOATTN_BUILD_CUDA=OFF \

@@ -140,8 +140,9 @@ def test_forward_mode_and_tracing_are_refused():
     q = call.pop("q")
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         ioattn.attention_with_cache(forward_ad.make_dual(q, q), **call)
-    with pytest.raises(NotImplementedError, match="trace"):
-        torch.jit.trace(lambda q: ioattn.attention_with_cache(q, **call), q)
+    if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has none.
+        with pytest.raises(NotImplementedError, match="trace"):
+            torch.jit.trace(lambda q: ioattn.attention_with_cache(q, **call), q)
 
 
 @pytest.mark.parametrize("name", ["k_cache", "v_cache"])
