@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from harness import DTYPES
+from ranks import Ranks
 
 
 @functools.cache
@@ -62,3 +63,10 @@ def much_memory(request, tmp_path_factory):
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    processes = Ranks()
+    yield processes
+    processes.stop()

@@ -12,6 +12,7 @@ from accuracy import assert_identical
 from cache_harness import bits, cache_call, copy_to
 from cases import EVERYTHING, case
 from harness import Shape, attend, differentiate, learned_among, random_inputs
+from ioattn.compat.flash_attn import flash_attn_func
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore::FutureWarning")
 
@@ -75,6 +76,13 @@ def test_opcheck_of_merge(device):
         differentiate(merged_halves, random_inputs(SHAPE, device, dlse=True))
     recorder.calls = {op: args for op, args in recorder.calls.items() if "merge" in op.name()}
     opcheck(recorder, ["merge", "merge_backward"], learned=["merge"])
+
+
+def test_opcheck_of_the_signed_weights():
+    q, k, v, *_ = random_inputs(SHAPE, "cpu")
+    with Recorder() as recorder:
+        flash_attn_func(q, k, v, dropout_p=0.2, causal=True, return_attn_probs=True)
+    opcheck(recorder, ["attention", "flash_attn_s_dmask"])
 
 
 def finite_cache_call(lengths, device, **shape):
@@ -236,6 +244,8 @@ def test_schemas_only_grow():
         "attention_backward": f"q k v out lse dout dlse rest with_dbias with_dsinks {options}",
         "attention_with_cache": cache,
         "append_and_attend": cache,
+        "flash_attn_s_dmask": "q k spans alibi_slopes dropout_seed rows columns dropout_p scale"
+        " causal softcap left right",
         "merge": "outs lses",
         "merge_backward": "outs lses dout dlse",
     }
