@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PASS",
         help="any of %(choices)s "
         "(default: the first two; for dropout, all, and on the CPU the last; "
-        "for decode and overhead, forward)",
+        "for decode and overhead, forward; for deterministic, backward; for grouped, the last)",
     )
     add("--dims", nargs="+", type=_at_least(1), metavar="DIM", help="head dims")
     add("--lengths", nargs="+", type=_at_least(2), metavar="LENGTH", help="sequence lengths")

@@ -28,7 +28,7 @@ NOISE_SPREAD = 3
 
 @dataclass(frozen=True)
 class Piece:
-    """Where some queries come from: entry n is head `head[n]` of sequence `batch[n]`."""
+    """Where some queries come from: entry n is KV head `head[n]` of sequence `batch[n]`."""
 
     batch: Tensor
     head: Tensor
@@ -36,20 +36,24 @@ class Piece:
     bias: Tensor | None = None  #: (entries, 1, rows, keys), where a bias is among the inputs.
 
 
-#: Unfused attention of q, k and v, shaped (entries, length, 1, dim), in their own dtype.
+#: Unfused attention of q, k and v, shaped (entries, length, 1, dim), in their own dtype. Where
+#: query heads share a KV head, q has all of them on its third axis.
 Plain = Callable[[Tensor, Tensor, Tensor, Piece], Tensor]
 
 
 class _Sample:
     """Some whole heads, and their results in fp64, which are computed at the first check. The
-    other heads' results need only be finite.
+    other heads' results need only be finite. A KV head comes with all the query heads that share
+    it, as its gradients are sums over them.
 
     The inputs are q, k, v and perhaps a "bias" of shape (1, heads, queries, keys). Its gradient is
     a sum over the batch, so the sample then takes its heads from every sequence."""
 
     def __init__(self, plain: Plain, inputs: Tensors, grad: Tensor) -> None:
-        batch, length, heads, _ = grad.shape
-        count = min(SAMPLE_SCORES[grad.device.type] // length**2, MOST_HEADS)
+        batch, length, query_heads, _ = grad.shape
+        self.kv_heads = heads = inputs["k"].shape[2]
+        group = query_heads // heads
+        count = min(SAMPLE_SCORES[grad.device.type] // length**2, MOST_HEADS) // group
         self.bias_heads = _sample(heads, count // batch) if "bias" in inputs else []
         entries = [first + h for first in range(0, batch * heads, heads) for h in self.bias_heads]
         chosen = torch.tensor(entries or _sample(batch * heads, count), device=grad.device)
@@ -69,7 +73,7 @@ class _Sample:
         """The second axis of the result is the length."""
         if name in ("bias", "dbias"):
             return tensor.detach()[0, self.bias_heads]
-        return tensor.detach()[self.batch, :, self.head].unsqueeze(2)
+        return torch.unflatten(tensor.detach(), 2, (self.kv_heads, -1))[self.batch, :, self.head]
 
     def _error(self, name: str, found: Tensor, norm: str) -> float:
         size = partial(torch.linalg.vector_norm, ord=NORMS[norm])
@@ -81,8 +85,8 @@ class _Sample:
         grad = self._select("out", self.grad).to(dtype)
         out = torch.zeros_like(grad, dtype=torch.float64)
         totals = {name: torch.zeros_like(t, dtype=torch.float64) for name, t in inputs.items()}
-        entries, length, _, _ = grad.shape
-        step = max(1, PIECE_SCORES[grad.device.type] // (entries * length))
+        entries, length, group, _ = grad.shape
+        step = max(1, PIECE_SCORES[grad.device.type] // (entries * group * length))
         for first in range(0, length, step):
             rows = slice(first, first + step)
             leaves = {name: t.detach().requires_grad_() for name, t in _cut(inputs, rows).items()}

@@ -29,7 +29,7 @@ def unfused(
     kept: Tensor | None = None,
 ) -> Tensor:
     """Standard attention, which stores every score. `first_row` is the position of q's first, and
-    `kept` a dropout mask to use in place of a random one."""
+    `kept` a dropout mask to use in place of a random one. k and v have q's heads, or one."""
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     if q.is_cpu:
         _require_host_memory(4 * math.prod(q.shape[:3]) * k.shape[2] * q.element_size())

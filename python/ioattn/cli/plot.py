@@ -12,6 +12,7 @@ from ioattn.cli.report import format_figure
 from ioattn.cli.results import Cell, Results, describe
 
 COLOURS = ("#e4572e", "#1d4e73", "#4c93b8", "#9cc7d6", "#b9b9b9", "#7a6f9b")
+TICK_CHARACTERS = 48  # About as many fit side by side under a panel.
 
 #: A panel's cells, by its title.
 Panels = dict[str, list[Cell]]
@@ -66,7 +67,10 @@ def _draw_bars(axes: Axes, results: Results, cells: Sequence[Cell]) -> None:
             bar = axes.bar(centre, figure or 0, width, color=colour)
             label = format_figure(figure) if figure else outcome.status
             axes.bar_label(bar, [label], padding=2, fontsize=7, rotation=90, color="#333333")
-    axes.set_xticks(range(len(cells)), [str(list(cell.case.values())[-1]) for cell in cells])
+    ticks = [str(list(cell.case.values())[-1]) for cell in cells]
+    crowded = len(ticks) * max(map(len, ticks)) > TICK_CHARACTERS
+    slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    axes.set_xticks(range(len(cells)), ticks, **slant)
     axes.margins(y=0.2)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(length=0, labelsize=9)

@@ -14,7 +14,8 @@ FASTEST = "the fastest peer"
 DENSE = "dense"  #: ioattn's own dense kernel, where a suite runs it as a yardstick.
 KV_LENGTHS = "kv_lengths"  #: Likewise, ioattn given lengths in place of a padding mask.
 CONTIGUOUS = "contiguous"  #: Likewise, ioattn on a plain cache.
-OURS = ("ioattn", DENSE, KV_LENGTHS, CONTIGUOUS)
+DEFAULT = "default"  #: Likewise, ioattn without deterministic=True.
+OURS = ("ioattn", DENSE, KV_LENGTHS, CONTIGUOUS, DEFAULT)
 MS, US = "ms", "us"
 PER_MS = {MS: 1.0, US: 1e3}  #: The units of time.
 

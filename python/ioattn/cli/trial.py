@@ -49,13 +49,21 @@ class Contender:
 
 
 def random_trial(
-    shape: Shape, dtype: torch.dtype, device: torch.device, plain: Plain, scores: float
+    shape: Shape,
+    dtype: torch.dtype,
+    device: torch.device,
+    plain: Plain,
+    scores: float,
+    kv_heads: int | None = None,
 ) -> Trial:
     """Random normal inputs, checked against `plain`. `scores` counts those that one head sees,
-    over the whole batch."""
+    over the whole batch. By default k and v have as many heads as q."""
+    batch, length, heads, dim = shape
+    kv_shape = batch, length, kv_heads or heads, dim
     generator = torch.Generator(device).manual_seed(0)
     q, k, v, grad = (
-        torch.randn(shape, dtype=dtype, device=device, generator=generator) for _ in range(4)
+        torch.randn(each, dtype=dtype, device=device, generator=generator)
+        for each in (shape, kv_shape, kv_shape, shape)
     )
     inputs = {"q": q, "k": k, "v": v}
-    return Trial(inputs, grad, SampledCheck(plain, inputs, grad), 4 * scores * shape[2] * shape[3])
+    return Trial(inputs, grad, SampledCheck(plain, inputs, grad), 4 * scores * heads * dim)

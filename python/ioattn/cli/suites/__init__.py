@@ -31,10 +31,14 @@ class Grid:
         heads = self.width if self.fixed_heads else max(1, self.width // dim)
         return max(1, self.tokens // length), length, heads, dim
 
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
     def title(self, subject: str) -> str:
         width = "heads" if self.fixed_heads else "heads x dim"
         return (
-            f"{subject} in {str(self.dtype).removeprefix('torch.')}, "
+            f"{subject} in {self.dtype_name}, "
             f"batch x length = {self.tokens}, {width} = {self.width}"
         )
 

@@ -65,7 +65,7 @@ def suite(selection: Selection) -> Suite:
         return contenders(shape, str(case["cache"]), grid.dtype, device)
 
     return Suite(
-        title=f"Decoding in {str(grid.dtype).removeprefix('torch.')}: one query, "
+        title=f"Decoding in {grid.dtype_name}: one query, "
         f"{GROUP * grid.width} query heads on {grid.width} KV heads",
         cases=[
             {"head dim": dim, "cache": cache, "batch x keys": size}

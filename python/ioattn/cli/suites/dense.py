@@ -31,15 +31,23 @@ LENIENCE = (
 
 
 def suite(selection: Selection) -> Suite:
-    grid = selection.grid(FLOAT32_GRIDS if selection.dtype is torch.float32 else GRIDS)
+    return sweep("Dense attention", grid_for(selection), selection)
+
+
+def grid_for(selection: Selection) -> Grid:
+    return selection.grid(FLOAT32_GRIDS if selection.dtype is torch.float32 else GRIDS)
+
+
+def sweep(subject: str, grid: Grid, selection: Selection, kv_heads: int | None = None) -> Suite:
+    """Each of the grid's head dims and lengths, under each of the selected masks."""
     cells = product(grid.dims, selection.masks, grid.lengths)
 
     def build(case: Case) -> dict[str, Contender]:
         shape = grid.shape(int(case["length"]), int(case["head dim"]))
-        return contenders(shape, case["mask"] == "causal", grid.dtype, selection.device)
+        return contenders(shape, case["mask"] == "causal", grid.dtype, selection.device, kv_heads)
 
     return Suite(
-        title=grid.title("Dense attention"),
+        title=grid.title(subject),
         cases=[{"head dim": dim, "mask": mask, "length": length} for dim, mask, length in cells],
         peers=grid.peers,
         build=build,
@@ -48,25 +56,30 @@ def suite(selection: Selection) -> Suite:
 
 
 def contenders(
-    shape: Shape, causal: bool, dtype: torch.dtype, device: torch.device
+    shape: Shape,
+    causal: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+    kv_heads: int | None = None,
 ) -> dict[str, Contender]:
+    """`shape` is q's. By default k and v have as many heads."""
+
     def plain(q: Tensor, k: Tensor, v: Tensor, piece: Piece) -> Tensor:
         return peers.unfused(q, k, v, causal=causal, first_row=piece.rows.start)
 
     scores = shape[0] * shape[1] ** 2 / (2 if causal else 1)
-    trial = lenient = random_trial(shape, dtype, device, plain, scores)
+    trial = lenient = random_trial(shape, dtype, device, plain, scores, kv_heads)
     if dtype is torch.float32:
         lenient = replace(trial, check=SampledCheck(plain, trial.inputs, trial.grad, torch.float16))
     enter = partial(Contender, trial)
-    flash = enter(partial(peers.sdpa, SDPBackend.FLASH_ATTENTION, is_causal=causal))
+    sdpa = partial(peers.sdpa, is_causal=causal, enable_gqa=kv_heads not in (None, shape[2]))
+    flash = enter(partial(sdpa, SDPBackend.FLASH_ATTENTION))
     return {
         "ioattn": enter(partial(ioattn.attention, causal=causal)),
-        "cuDNN": enter(partial(peers.sdpa, SDPBackend.CUDNN_ATTENTION, is_causal=causal)),
+        "cuDNN": enter(partial(sdpa, SDPBackend.CUDNN_ATTENTION)),
         "FA3": enter(partial(peers.fa3, causal=causal)),
         "FA2": flash,
-        "efficient": Contender(
-            lenient, partial(peers.sdpa, SDPBackend.EFFICIENT_ATTENTION, is_causal=causal)
-        ),
+        "efficient": Contender(lenient, partial(sdpa, SDPBackend.EFFICIENT_ATTENTION)),
         "SDPA": flash,  # On the CPU, this back end is PyTorch's own fused kernel.
         "unfused": enter(partial(peers.unfused, causal=causal)),
     }

@@ -45,7 +45,7 @@ def suite(selection: Selection) -> Suite:
     labels = "head dim", "mask", "function", "recorded", "length"
     return Suite(
         title=f"Wall time of an eager call on one sequence of {grid.width} heads, in "
-        + str(grid.dtype).removeprefix("torch."),
+        + grid.dtype_name,
         cases=[dict(zip(labels, cell, strict=True)) for cell in cells],
         peers=grid.peers,
         build=build,

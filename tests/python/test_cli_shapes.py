@@ -1,0 +1,116 @@
+"""The suites that share the dense suite's contenders: grouped, deterministic, shapes and fill."""
+
+import re
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend
+
+import ioattn
+from ioattn.cli import check, main, peers, report
+from ioattn.cli.errors import UsageError, WrongResultError
+from ioattn.cli.results import Results
+from ioattn.cli.suites import Selection, dense, fill, load_suite
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
+
+
+@pytest.fixture
+def built_for_a_gpu(monkeypatch):
+    """What a suite would ask of `dense.contenders` on a GPU: (shape, causal, KV heads)."""
+
+    def record(shape, causal, dtype, device, kv_heads):
+        return shape, causal, kv_heads
+
+    def build(name, **flags):
+        suite = load_suite(name, Selection(GPU, **flags))
+        assert suite.peers == ["cuDNN"]
+        return [suite.build(case) for case in suite.cases]
+
+    monkeypatch.setattr(dense, "contenders", record)
+    return build
+
+
+@pytest.mark.parametrize(
+    ("suite", "flags", "passes", "peer"),
+    [
+        ("grouped", "--dims 8 --lengths 16", ["forward+backward"], "SDPA"),
+        ("deterministic", "--dims 128 --lengths 16 --causal", ["backward"], "default"),
+        ("shapes", "--dims 80 --lengths 19 --causal", ["forward", "backward"], "SDPA"),
+        ("fill", "--lengths 128 --no-causal", ["forward", "backward"], "SDPA"),
+    ],
+)
+def test_suite_gives_the_mean_and_the_worst_cell(
+    tmp_path, capsys, monkeypatch, suite, flags, passes, peer
+):
+    monkeypatch.setattr(report, "save_plot", lambda *_: None)
+    status = main(
+        ["bench", "--suite", suite, "--device=cpu", f"--output={tmp_path}", *flags.split()]
+    )
+    printed = capsys.readouterr().out
+    assert status == 0, printed
+    cells = Results.load(tmp_path / f"{suite}.json").cells
+    assert [cell.pass_name for cell in cells] == passes
+    for cell in cells:
+        assert list(cell.outcomes) == ["ioattn", peer]
+        for outcome in cell.outcomes.values():
+            assert outcome.ms, outcome.reason
+            assert 0 < max(outcome.errors.values()) < 1e-5
+    assert re.search(rf"vs {peer}: geometric mean \S+ over 1 of 1 cells; worst", printed)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 3])
+@pytest.mark.parametrize("name", ["out", "dq", "dk", "dv"])
+def test_check_of_grouped_heads_catches_a_fault_in_any_result(monkeypatch, kv_heads, name):
+    monkeypatch.setitem(check.SAMPLE_SCORES, "cpu", 0)
+    monkeypatch.setitem(check.PIECE_SCORES, "cpu", 3000)  # Several pieces.
+    contender = dense.contenders((2, 40, 6, 8), True, torch.bfloat16, CPU, kv_heads)["ioattn"]
+    trial, results = contender.trial, contender.bind("forward+backward")()
+    assert results["dk"].shape == (2, 40, kv_heads, 8)
+    assert trial.work == 4 * 2 * 6 * 8 * 40**2 / 2
+    trial.check(results)
+    results[name][-1, 10:20, -1] = 0
+    with pytest.raises(WrongResultError, match=f"error of {name} is"):
+        trial.check(results)
+
+
+def test_grouped_heads_do_not_enlarge_the_sample(monkeypatch):
+    monkeypatch.setitem(check.SAMPLE_SCORES, "cpu", 12 * 16**2)
+    trial = dense.contenders((4, 16, 8, 8), False, torch.float32, CPU, 2)["ioattn"].trial
+    assert trial.check.exact["out"].shape == (3, 16, 4, 8)
+
+
+@pytest.mark.parametrize(("kv_heads", "grouped"), [(None, False), (4, False), (2, True)])
+def test_cudnn_is_told_of_grouped_heads(monkeypatch, kv_heads, grouped):
+    monkeypatch.setattr(peers, "sdpa", lambda backend, **options: (backend, options))
+    cudnn = dense.contenders((1, 4, 4, 8), True, torch.float32, CPU, kv_heads)["cuDNN"]
+    options = {"is_causal": True, "enable_gqa": grouped}
+    assert cudnn.attend() == (SDPBackend.CUDNN_ATTENTION, options)
+
+
+def test_deterministic_differs_from_dense_only_in_the_option(monkeypatch):
+    on_a_gpu = [load_suite(name, Selection(GPU)).cases for name in ("deterministic", "dense")]
+    assert on_a_gpu[0] == on_a_gpu[1]
+    monkeypatch.setattr(ioattn, "attention", lambda **options: options)
+    suite = load_suite("deterministic", Selection(CPU, lengths=[16], causal=True))
+    ours, default = suite.build(suite.cases[0]).values()
+    assert ours.attend() == {"causal": True, "deterministic": True}
+    assert default.attend() == {"causal": True}
+    assert ours.trial is default.trial
+
+
+def test_grouped_and_shapes_have_their_sizes_on_a_gpu(built_for_a_gpu):
+    shapes = [(8, 2048, 32, 128), (2, 8192, 32, 128)]
+    assert built_for_a_gpu("grouped") == [(shape, True, 8) for shape in shapes]
+    assert built_for_a_gpu("grouped", causal=False) == [(shape, False, 8) for shape in shapes]
+    built = built_for_a_gpu("shapes")
+    assert len(set(built)) == 3 * 6 * 2
+    assert ((21, 777, 25, 80), True, None) in built
+
+
+def test_fill_runs_each_problem_and_flags_choose_among_them(built_for_a_gpu):
+    assert len(set(built_for_a_gpu("fill"))) == 2 * len(fill.PROBLEMS["cuda"])
+    chosen = built_for_a_gpu("fill", dims=[128], lengths=[2048], causal=True)
+    assert chosen == [((1, 2048, 32, 128), True, kv_heads) for kv_heads in (8, 1)]
+    with pytest.raises(UsageError, match="the fill suite has only 64 and 512, "):
+        built_for_a_gpu("fill", dims=[256], lengths=[512])
