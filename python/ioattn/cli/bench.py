@@ -145,6 +145,12 @@ def _run_cells(
     suite: Suite, args: argparse.Namespace, device: torch.device, results: Results, path: Path
 ) -> None:
     """Saves after every cell, and presents those that ran, however the run ends."""
+    if suite.ceilings:
+        try:
+            results.ceilings = suite.ceilings()
+        except RuntimeError as error:  # Such as a lack of memory. The times are still of use.
+            reason = str(error).partition("\n")[0]
+            results.notes.append(f"The hardware's limit could not be measured: {reason}")
     try:
         with tqdm(total=results.planned_cells, unit="cell", leave=False) as progress:
             for case in suite.cases:
@@ -157,7 +163,8 @@ def _run_cells(
                     outcomes = contest(
                         build, names, name, device, suite.memory, suite.calls, suite.by_the_wall
                     )
-                    results.cells.append(Cell(name, case, outcomes))
+                    share = results.ceilings.share(outcomes["ioattn"]) if results.ceilings else None
+                    results.cells.append(Cell(name, case, outcomes, share))
                     results.save(path)
                     progress.update()
     finally:

@@ -10,6 +10,7 @@ import torch
 from ioattn.cli.errors import DeviceFaultError, WrongResultError
 from ioattn.cli.measure import (
     CALLS_PER_ROUND,
+    PASS_BYTES,
     PASS_WORK,
     ROUNDS,
     Call,
@@ -67,7 +68,11 @@ def contest(
 def _admit(contender: Contender, pass_name: str, memory: bool) -> tuple[Call, Outcome]:
     """Checks the very call that will be timed, and its twin."""
     trial = contender.trial
-    outcome = Outcome(work=trial.work * PASS_WORK[pass_name], read_bytes=trial.read_bytes)
+    outcome = Outcome(
+        work=trial.work * PASS_WORK[pass_name],
+        read_bytes=trial.read_bytes,
+        least_bytes=trial.least_bytes * PASS_BYTES[pass_name],
+    )
     if twin := contender.twin:
         outcome.errors |= twin.trial.check(twin.bind(pass_name)())
     call = contender.bind(pass_name)

@@ -13,6 +13,8 @@ Call = Callable[[], Tensors]
 
 #: Each pass's operations, as a multiple of the forward pass's.
 PASS_WORK = {"forward": 1.0, "backward": 2.5, "forward+backward": 3.5}
+#: Likewise the bytes that it must move. Forward has q, k, v and out; backward, their gradients too.
+PASS_BYTES = {"forward": 1, "backward": 2, "forward+backward": 3}
 
 ROUNDS = 5
 CALLS_PER_ROUND = 3

@@ -4,14 +4,18 @@ import textwrap
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from ioattn.cli.report import format_figure
+from ioattn.cli.report import describe_ceilings, format_figure, format_share
 from ioattn.cli.results import Cell, Results, describe
 
 COLOURS = ("#e4572e", "#1d4e73", "#4c93b8", "#9cc7d6", "#b9b9b9", "#7a6f9b")
+LIMIT_COLOUR = "#a0a0a0"
+BACKING = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}  # Hides lines behind a label.
 TICK_CHARACTERS = 48  # About as many fit side by side under a panel.
 
 #: A panel's cells, by its title.
@@ -37,14 +41,28 @@ def draw(results: Results) -> Figure:
             drawn.append(axes)
         drawn[0].set_ylabel(results.unit)
         drawn[0].tick_params(labelleft=True)
+    x_label = list(results.cells[0].case)[-1]
+    if results.ceilings:
+        x_label += ", and ioattn's share of the limit"
     for column in grid.T:
         lowest = [axes for axes in column if axes.get_visible()][-1]
-        lowest.set_xlabel(list(results.cells[0].case)[-1])
+        lowest.set_xlabel(x_label)
 
     figure.suptitle(f"{results.title}\n{results.setting}", fontsize=10, wrap=True)
-    keys = [Patch(color=_colour(i), label=name) for i, name in enumerate(results.contenders)]
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    _draw_legend(figure, results)
     return figure
+
+
+def _draw_legend(figure: Figure, results: Results) -> None:
+    keys: list[Artist] = [
+        Patch(color=_colour(index), label=name) for index, name in enumerate(results.contenders)
+    ]
+    if results.ceilings:
+        keys.append(Line2D([], [], color=LIMIT_COLOUR, linestyle="--", label="hardware limit"))
+    title = describe_ceilings(results.ceilings) if results.ceilings else None
+    figure.legend(
+        handles=keys, loc="outside lower center", ncols=len(keys), frameon=False, title=title
+    )
 
 
 def _columns(cells: Sequence[Cell]) -> list[Panels]:
@@ -66,11 +84,20 @@ def _draw_bars(axes: Axes, results: Results, cells: Sequence[Cell]) -> None:
             colour = _colour(results.contenders.index(name))
             bar = axes.bar(centre, figure or 0, width, color=colour)
             label = format_figure(figure) if figure else outcome.status
-            axes.bar_label(bar, [label], padding=2, fontsize=7, rotation=90, color="#333333")
+            axes.bar_label(
+                bar, [label], padding=2, fontsize=7, rotation=90, color="#333333", bbox=BACKING
+            )
+        if limit := results.limit(cell):
+            axes.hlines(limit, place - 0.42, place + 0.42, LIMIT_COLOUR, "--", linewidth=1)
     ticks = [str(list(cell.case.values())[-1]) for cell in cells]
     crowded = len(ticks) * max(map(len, ticks)) > TICK_CHARACTERS
-    slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
-    axes.set_xticks(range(len(cells)), ticks, **slant)
+    if results.ceilings:
+        shares = (format_share(cell.share_of_limit) for cell in cells)
+        ticks = [f"{tick}\n{share}" for tick, share in zip(ticks, shares, strict=True)]
+    axes.set_xticks(range(len(cells)), ticks)
+    if crowded:
+        for tick in axes.get_xticklabels():
+            tick.set(rotation=35, horizontalalignment="right", rotation_mode="anchor")
     axes.margins(y=0.2)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(length=0, labelsize=9)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ioattn.cli.errors import UsageError
-from ioattn.cli.results import Cell, Outcome, Results
+from ioattn.cli.results import Ceilings, Cell, Outcome, Results
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +37,8 @@ def save_plot(results: Results, path: Path) -> None:
 
 def render(results: Results, markdown: bool = False) -> str:
     blocks = [f"{results.title}.\n{results.setting}.\nCommand: `{results.command}`"]
+    if results.ceilings:
+        blocks.append(describe_ceilings(results.ceilings))
     if len(results.cells) < results.planned_cells:
         blocks.append(f"Incomplete: {len(results.cells)} of {results.planned_cells} cells ran.")
     for name, cells in results.by_pass().items():
@@ -63,6 +65,17 @@ def format_figure(figure: float) -> str:
     return f"{figure:.0f}" if figure >= 100 else f"{figure:#.3g}"
 
 
+def describe_ceilings(ceilings: Ceilings) -> str:
+    return (
+        f"Measured ceilings: {format_figure(ceilings.matrix_rate / 1e12)} TFLOP/s in a matrix "
+        f"product, {format_figure(ceilings.bandwidth / 1e9)} GB/s in a copy."
+    )
+
+
+def format_share(share: float | None) -> str:
+    return f"{share:.0%}" if share else "-"
+
+
 def _row(results: Results, cell: Cell) -> dict[str, str]:
     """Each column's text, by its heading."""
     row = {label: str(value) for label, value in cell.case.items()}
@@ -77,8 +90,11 @@ def _row(results: Results, cell: Cell) -> dict[str, str]:
         ours = cell.outcomes["ioattn"]
         row["GB/s"] = format_figure(ours.read_bytes / ours.ms / 1e6) if ours.ms else "-"
     if results.peak:
-        share = results.share_of_peak(cell)
-        row["of peak"] = f"{share:.0%}" if share else "-"
+        row["of peak"] = format_share(results.share_of_peak(cell))
+    if results.ceilings:
+        limit = results.limit(cell)
+        row["limit"] = format_figure(limit) if limit else "-"
+        row["of limit"] = format_share(cell.share_of_limit)
     if any(outcome.peak_bytes for each in results.cells for outcome in each.outcomes.values()):
         for name in results.contenders:
             peak = cell.outcomes.get(name, Outcome()).peak_bytes
@@ -100,6 +116,13 @@ def _summaries(results: Results, cells: Sequence[Cell]) -> Iterator[str]:
         yield (
             f"- share of the measured peak, {format_figure(results.peak / 1e9)} GFLOP/s: "
             f"geometric mean {statistics.geometric_mean(of_peak):.0%}"
+        )
+    if of_limit := {cell.label: cell.share_of_limit for cell in cells if cell.share_of_limit}:
+        worst = min(of_limit, key=of_limit.__getitem__)
+        yield (
+            "- share of the hardware's limit: geometric mean "
+            f"{statistics.geometric_mean(of_limit.values()):.0%}; "
+            f"worst {of_limit[worst]:.0%} ({worst})"
         )
     for peer in results.peers:
         shared = [cell for cell in cells if cell.entered(peer)]

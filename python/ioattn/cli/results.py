@@ -31,10 +31,24 @@ class Outcome:
     work: float = 0.0  #: The operations of one call.
     peak_bytes: int | None = None
     read_bytes: int = 0  #: See Trial.read_bytes.
+    least_bytes: int = 0  #: What one call must read and write, or 0 if that is not counted.
 
     @property
     def ms(self) -> float | None:
         return statistics.median(self.rounds_ms) if self.rounds_ms else None
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """What a GPU was measured to do at best."""
+
+    matrix_rate: float  #: Operations a second.
+    bandwidth: float  #: Bytes read plus bytes written, a second.
+
+    def share(self, outcome: Outcome) -> float | None:
+        """The least time that the ceilings allow a call, over the time that it took."""
+        seconds = max(outcome.work / self.matrix_rate, outcome.least_bytes / self.bandwidth)
+        return seconds * 1e3 / outcome.ms if outcome.ms else None
 
 
 @dataclass
@@ -44,6 +58,7 @@ class Cell:
     pass_name: str
     case: Case
     outcomes: dict[str, Outcome]  #: Of the contenders that enter this case.
+    share_of_limit: float | None = None  #: ioattn's, by Ceilings.share.
 
     @property
     def label(self) -> str:
@@ -70,6 +85,7 @@ class Results:
     notes: list[str] = field(default_factory=list)  #: See Suite.notes.
     backend: str = ""  #: ioattn's.
     peak: float = 0.0  #: On the CPU, the highest operations a second that machine.cpu_peak found.
+    ceilings: Ceilings | None = None  #: On a GPU, where the suite measures them.
 
     @property
     def contenders(self) -> list[str]:
@@ -104,6 +120,11 @@ class Results:
         ours = cell.outcomes["ioattn"]
         return ours.work / (ours.ms / 1e3) / self.peak if ours.ms and self.peak else None
 
+    def limit(self, cell: Cell) -> float | None:
+        """The rate at the hardware's limit, in the figures' unit, where ioattn has a share."""
+        ours = self.figure(cell, "ioattn")
+        return ours / cell.share_of_limit if ours and cell.share_of_limit else None
+
     def speedup(self, cell: Cell, rival: str) -> float | None:
         """ioattn's speed over a rival's, by their figures, if both were timed."""
         theirs = [figure for name in cell.entered(rival) if (figure := self.figure(cell, name))]
@@ -126,6 +147,8 @@ class Results:
                 shared = {"work": cell.pop("work", 0.0)}  # A file may give it once for a cell.
                 outcomes = cell["outcomes"].items()
                 cell["outcomes"] = {name: Outcome(**shared | o) for name, o in outcomes}
+            if data.get("ceilings"):
+                data["ceilings"] = Ceilings(**data["ceilings"])
             return Results(**{**data, "cells": [Cell(**cell) for cell in data["cells"]]})
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise UsageError(f"{path} is not a result of `ioattn bench` ({error!r})") from error

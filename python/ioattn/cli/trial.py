@@ -22,6 +22,7 @@ class Trial:
     check: Callable[[Tensors], dict[str, float]]  #: Returns errors, or raises WrongResultError.
     work: float  #: The operations of the forward pass.
     read_bytes: int = 0  #: What that pass must read, where memory sets its speed.
+    least_bytes: int = 0  #: Of q, k, v and out, where that pass must move them all; else 0.
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 
 from ioattn.cli.errors import UsageError
 from ioattn.cli.measure import CALLS_PER_ROUND
-from ioattn.cli.results import Case
+from ioattn.cli.results import Case, Ceilings
 from ioattn.cli.trial import Contender, Shape
 
 ONLY_16_BITS = ("cuDNN", "FA3", "FA2")  #: These peers take no float32.
@@ -92,6 +92,8 @@ class Suite:
     memory: bool = False  #: Shows peak memory too.
     enters: Callable[[str, Case], bool] = lambda peer, case: True  #: Whether a peer runs a case.
     notes: Sequence[str] = ()  #: What a reader needs to know of the setting, beyond the title.
+    #: Measures the hardware, to show each cell's share of its limit. The figures must be rates.
+    ceilings: Callable[[], Ceilings] | None = None
 
 
 def suite_names() -> list[str]:

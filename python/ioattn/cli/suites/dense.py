@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend
 import ioattn
 from ioattn.cli import peers
 from ioattn.cli.check import Piece, SampledCheck
+from ioattn.cli.limit import measure_ceilings
 from ioattn.cli.results import Case
 from ioattn.cli.suites import Grid, Selection, Suite
 from ioattn.cli.trial import Contender, Shape, random_trial
@@ -31,7 +32,9 @@ LENIENCE = (
 
 
 def suite(selection: Selection) -> Suite:
-    return sweep("Dense attention", grid_for(selection), selection)
+    grid, device = grid_for(selection), selection.device
+    ceilings = partial(measure_ceilings, device, grid.dtype) if device.type == "cuda" else None
+    return replace(sweep("Dense attention", grid, selection), ceilings=ceilings)
 
 
 def grid_for(selection: Selection) -> Grid:
@@ -68,7 +71,9 @@ def contenders(
         return peers.unfused(q, k, v, causal=causal, first_row=piece.rows.start)
 
     scores = shape[0] * shape[1] ** 2 / (2 if causal else 1)
-    trial = lenient = random_trial(shape, dtype, device, plain, scores, kv_heads)
+    trial = random_trial(shape, dtype, device, plain, scores, kv_heads)
+    least_bytes = sum(tensor.nbytes for tensor in (*trial.inputs.values(), trial.grad))
+    trial = lenient = replace(trial, least_bytes=least_bytes)
     if dtype is torch.float32:
         lenient = replace(trial, check=SampledCheck(plain, trial.inputs, trial.grad, torch.float16))
     enter = partial(Contender, trial)
