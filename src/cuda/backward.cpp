@@ -8,16 +8,28 @@
 namespace ioattn::cuda {
 namespace {
 
-QueryTiles take_query_tiles(const Problem& problem, const Geometry& tile, Arena& arena) {
+QueryTiles take_query_tiles(const Problem& problem, const Geometry& tile, bool relayed,
+                            Arena& arena) {
   const rules::Tiling tiling = take_tiling(problem, Side::queries, tile.queries, arena);
   const i64 count = tiling.order.size();
+  const bool in_turns = problem.deterministic || relayed;
   return {.statistics =
               arena.take<char>(count * statistics_bytes(element_of(problem.dtype), tile.queries)),
           .lse_rests = arena.take<float>(count * tile.queries),
           .dq = arena.take<float>(count * tile.queries * tile.dq_width),
-          .turns = problem.deterministic ? arena.take<int>(count * tile.dq_adders) : nullptr,
+          .turns = in_turns ? arena.take<int>(count * tile.dq_adders) : nullptr,
           .turns_each = tile.dq_adders,
+          .ordered = problem.deterministic,
+          .relayed = relayed,
           .tiling = tiling};
+}
+
+bool every_query_sees_a_key(const Problem& problem) {
+  const rules::Sequences& sequences = problem.sequences;
+  const rules::Visibility all = sequences.widest();
+  return !sequences.packed() && !sequences.key_counts.given() && !problem.mask.on() &&
+         !problem.block_mask.on() && !all.keys_of(0).empty() &&
+         !all.keys_of(all.queries - 1).empty();
 }
 
 }  // namespace
@@ -64,16 +76,28 @@ BackwardPlan::BackwardPlan(const BackwardCall& call, const Gpu& gpu, const Targe
               .dq = staging_.output(per_query(problem_, call.dq, problem_.dim)),
               .dk = staging_.output(per_key(problem_, call.dk, problem_.dim)),
               .dv = staging_.output(per_key(problem_, call.dv, problem_.v_dim))},
-      params_{weighting_of(problem_), static_cast<float>(problem_.scale)} {
+      of_jobs_(arrays_) {
   const Geometry& geometry = kernels_.geometry;
-  const int blocks = gpu.multiprocessors * geometry.resident;
-  params_.schedule = {take_balanced_tiling(problem_, Side::keys, geometry.keys, blocks, arena),
-                      arena.take<int>(1)};
-  params_.query_tiles = take_query_tiles(problem_, geometry, arena);
+  const int blocks = greater(gpu.multiprocessors * geometry.resident / geometry.team, 1);
+  const bool on_hopper = target.uses_hopper_family(problem_);
+  const Division division =
+      on_hopper ? hopper::divide_backward(problem_, blocks) : Division{.blocks = blocks};
+  Problem divided = problem_;
+  divided.kv_heads *= division.shares;
+  if (division.shares > 1) {
+    of_jobs_.dk = take_padded(per_key(divided, {}, problem_.dim), arena);
+    of_jobs_.dv = take_padded(per_key(divided, {}, problem_.v_dim), arena);
+  }
+  params_ = {weighting_of(divided), static_cast<float>(problem_.scale), division.shares};
+  params_.schedule = {
+      take_balanced_tiling(divided, Side::keys, geometry.keys, division.blocks, arena),
+      arena.take<int>(1)};
+  params_.schedule.tiling.order.set_abreast(division.abreast);
+  params_.query_tiles = take_query_tiles(problem_, geometry, division.relayed, arena);
   params_.by_key = take_masks(problem_, Side::keys, arena);
 
   const rules::Broadcast& dbias = call.dbias;
-  if (problem_.deterministic || dbias.on())
+  if (problem_.deterministic || division.relayed || dbias.on())
     params_.by_query = take_masks(problem_, Side::queries, arena);
   const auto per_row = [&](int floats) {
     return take_floats({problem_.batch, problem_.queries, problem_.heads, floats}, arena);
@@ -81,7 +105,6 @@ BackwardPlan::BackwardPlan(const BackwardCall& call, const Gpu& gpu, const Targe
   if (call.dsinks.on()) sink_terms_ = per_row(1);
   if (!dbias.on()) return;
   deltas_ = per_row(2);
-  const bool on_hopper = target.uses_hopper_family(problem_);
   const int size = on_hopper ? hopper::BiasGradientTile::kSize : mma::BiasGradientTile::kSize;
   bias_jobs_ = take_bias_jobs(problem_, dbias, size, gpu, arena);
 }
@@ -93,9 +116,10 @@ void BackwardPlan::run(const Queue& queue) const {
   pack_mask({params_.by_query.dense}, queue);
   pack_mask({params_.by_key.dense}, queue);
   prepare(queue);
-  std::visit([&](const auto& kernel) { launch(kernel, problem_, arrays_, params_, queue); },
+  std::visit([&](const auto& kernel) { launch(kernel, problem_, of_jobs_, params_, queue); },
              kernels_.main);
-  finish(queue);
+  if (!params_.query_tiles.relayed || !every_query_sees_a_key(problem_)) finish(queue);
+  if (params_.shares > 1) add_shares(queue);
   if (call_.dbias.on()) sum_bias_gradient(queue);
   if (call_.dsinks.on()) reduce(problem_, sink_terms_, call_.dsinks, queue);
   staging_.copy_outputs(queue);
@@ -125,6 +149,18 @@ void BackwardPlan::finish(const Queue& queue) const {
                                .dim = problem_.dim,
                                .scale = static_cast<float>(problem_.scale * problem_.dropout_gain)};
   launch_side(kernels_.finish, &params, queue);
+}
+
+void BackwardPlan::add_shares(const Queue& queue) const {
+  const auto gradient = [](const Array& from, const Array& to) {
+    const int pieces = from.columns * from.element_bytes / kAccessBytes;
+    return SharesParams::Gradient{
+        from.as_rows(), to.as_rows(), {to.batch, to.rows, to.heads, pieces}};
+  };
+  const SharesParams params = {
+      {gradient(of_jobs_.dk, arrays_.dk), gradient(of_jobs_.dv, arrays_.dv)}, params_.shares};
+  launch_utility(Utility::add_shares, params.gradients[0].pieces.count(), &params, queue,
+                 static_cast<int>(element_of(problem_.dtype)));
 }
 
 void BackwardPlan::sum_bias_gradient(const Queue& queue) const {

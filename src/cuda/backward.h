@@ -3,13 +3,14 @@
 
 #include <variant>
 
+#include "cuda/hopper/division.h"
 #include "cuda/hopper/launch.h"
 #include "cuda/mma/launch.h"
 #include "cuda/staging.h"
 
 namespace ioattn::cuda {
 
-/// Those that every backward pass runs.
+/// Those that any backward pass may need.
 struct BackwardKernels {
   BackwardKernels(const Problem& problem, const Target& target);
 
@@ -33,6 +34,7 @@ class BackwardPlan {
   void finish(const Queue& queue) const;
   template <class Kernel>
   void launch_side(const Kernel& kernel, const void* params, const Queue& queue) const;
+  void add_shares(const Queue& queue) const;
   void sum_bias_gradient(const Queue& queue) const;
   [[nodiscard]] Rows rows_of(const View& per_row) const;
   [[nodiscard]] Rows rows_of(const rules::Broadcast& floats) const;
@@ -42,6 +44,7 @@ class BackwardPlan {
   BackwardKernels kernels_;
   Staging staging_;
   Arrays arrays_;
+  Arrays of_jobs_;  ///< The same, but dK and dV have a head for each share.
   CommonBackward params_;
   // These stay empty unless the gradient of the bias, or that of the sinks, needs them.
   rules::Broadcast deltas_, sink_terms_;

@@ -15,10 +15,11 @@ struct Arrays {
 struct Geometry {
   int queries = 0;
   int keys = 0;
+  int team = 1;             ///< The blocks that work on one job.
   int resident = 1;         ///< The blocks that a multiprocessor holds.
   bool persistent = false;  ///< Its blocks stay, and draw one job after another.
   int dq_width = 0;         ///< Backward: no less than either dim, and a multiple of 64.
-  int dq_adders = 0;        ///< The warps that add to different parts of a tile of dQ.
+  int dq_adders = 0;        ///< The warps or groups that add to different parts of a tile of dQ.
 };
 
 }  // namespace ioattn::cuda

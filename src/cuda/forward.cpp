@@ -17,7 +17,7 @@ ForwardPlan::ForwardPlan(const ForwardCall& call, const Gpu& gpu, const Target& 
       key_counts_(take_key_counts(problem_, arena)),
       params_{weighting_of(problem_), 1} {
   if (target.uses_hopper_family(problem_)) {
-    kernel_ = hopper::forward_kernel(problem_);
+    kernel_ = hopper::forward_kernel(problem_, gpu.multiprocessors);
   } else {
     kernel_ = mma::forward_kernel(problem_, target);
   }

@@ -6,7 +6,6 @@
 namespace ioattn::cuda {
 namespace {
 
-constexpr int kAccessBytes = 16;
 constexpr i64 kStrideLimit = i64{1} << 40;  // Of a tensor map.
 
 // An input's axis of stride zero is copied once, and expanded again.

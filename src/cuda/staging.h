@@ -9,6 +9,8 @@
 
 namespace ioattn::cuda {
 
+inline constexpr int kAccessBytes = 16;
+
 bool readable_in_place(const Array& tensor);
 
 /// The same, and its rows end on 16 bytes too.

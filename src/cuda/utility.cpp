@@ -13,7 +13,7 @@ struct Names {
 };
 
 Names names_of(Utility utility) {
-  constexpr std::array<Names, 12> kNames = {
+  constexpr std::array<Names, 13> kNames = {
       {{"copy.cuh", "copy", "CopyParams", Variant::number},
        {"dropout_mask.cuh", "dropout_mask", "DropoutMaskParams"},
        {"summary.cuh", "summarize", "rules::MaskSide"},
@@ -21,6 +21,7 @@ Names names_of(Utility utility) {
        {"packing.cuh", "pack_tiles", "PackParams"},
        {"mask_bits.cuh", "pack_mask", "PackMaskParams"},
        {"reduce.cuh", "reduce", "ReduceParams", Variant::element},
+       {"backward_shares.cuh", "add_shares", "SharesParams", Variant::element},
        {"merge.cuh", "upload", "UploadParams"},
        {"merge.cuh", "merge", "MergeParams", Variant::element},
        {"merge.cuh", "merge_backward", "MergeParams", Variant::element},

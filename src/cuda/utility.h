@@ -21,6 +21,7 @@ enum class Utility : int {
   pack_tiles,
   pack_mask,
   reduce,
+  add_shares,
   upload,
   merge,
   merge_backward,

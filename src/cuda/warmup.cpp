@@ -134,6 +134,8 @@ class ModelKernels {
       add_if(model_.training && (model_.sinks || model_.bias == dtype), Utility::reduce,
              element_of(dtype));
     }
+    const Problem plain = representatives_of(model_).front();
+    add_if(model_.training && target_.uses_hopper_family(plain), Utility::add_shares, element);
     add_if(true, Utility::pack_tiles, 0);
     add_if(model_.mask, Utility::pack_mask, 0);
     add_if(model_.block_mask, Utility::summarize, 0);
@@ -146,7 +148,8 @@ class ModelKernels {
   }
 
   void add_forward(const Problem& problem) {
-    if (target_.uses_hopper_family(problem)) return add(hopper::forward_kernel(problem));
+    if (target_.uses_hopper_family(problem))
+      return add(hopper::forward_kernel(problem, gpu_.multiprocessors));
     add(mma::forward_kernel(problem, target_));
   }
 

@@ -12,6 +12,7 @@ struct TileOrder {
   int heads = 0;  ///< Over the whole batch.
   int tiles = 0;  ///< Of one head.
   int interleaved = 0;
+  int abreast = 1;  ///< Earlier heads go this many at a time, which sets a head's tiles apart.
 
   struct Place {
     int head;
@@ -24,6 +25,11 @@ struct TileOrder {
     return {.heads = heads, .tiles = tiles, .interleaved = interleaved};
   }
 
+  IOATTN_RULE void set_abreast(int count) {
+    abreast = lesser(count, heads);
+    interleaved = greater(interleaved, abreast);
+  }
+
   [[nodiscard]] IOATTN_RULE int size() const { return heads * tiles; }
 
   /// Every head's first `heavy` ranks come before all else: started late, one would outlast the
@@ -34,8 +40,10 @@ struct TileOrder {
     const int light = tiles - heavy;
     const int first = heads - interleaved;
     const int rest = index - first * light;
-    if (rest < 0) return {.head = index / light, .rank = heavy + index % light};
-    return {.head = first + rest % interleaved, .rank = heavy + rest / interleaved};
+    const int begin = rest < 0 ? index / (abreast * light) * abreast : first;
+    const int count = rest < 0 ? lesser(abreast, first - begin) : interleaved;
+    const int own = index - begin * light;
+    return {.head = begin + own % count, .rank = heavy + own / count};
   }
 };
 

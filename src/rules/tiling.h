@@ -48,11 +48,11 @@ struct Tiling {
     }
     const PackedTile entry = packed[index / heads];
     if (entry.first < 0) return {};
-    const int tiles = tiles_in(entry.sequence);
-    const int own = index - entry.first * heads;
+    const TileOrder within = {heads, tiles_in(entry.sequence), 0, lesser(order.abreast, heads)};
+    const auto [head, rank] = within.at(index - entry.first * heads);
     return {.sequence = entry.sequence,
-            .head = own / tiles,
-            .rank = own % tiles,
+            .head = head,
+            .rank = rank,
             .first_of_queries = entry.first_of_queries};
   }
 };

@@ -1,4 +1,5 @@
-// After the backward pass, a block for each tile of queries: from the fp32 sums to dQ.
+// After the backward pass, a block for each tile of queries: from the fp32 sums to dQ, where no
+// relay has done that.
 #pragma once
 
 #include "cuda/device/dq_sums.cuh"
@@ -11,6 +12,9 @@ IOATTN_DEVICE void finish(const FinishParams& p) {
   const int index = static_cast<int>(blockIdx.x);
   const rules::Tiling::Place place = p.query_tiles.tiling.at(p.sequences, index);
   if (place.rank < 0) return;
+  // A relay has written every tile but those that see no key, whose sums nothing has zeroed.
+  const bool relayed = p.query_tiles.relayed;
+  if (relayed && *p.query_tiles.turn_of(index, 0) != 0) return;
   const DqUnit* units = dq_sums<kQueries, kWidth>(p.query_tiles, index);
 
   // The sums of four adjacent lanes are 8 columns of two rows. A thread takes them all, and eight
@@ -31,7 +35,8 @@ IOATTN_DEVICE void finish(const FinishParams& p) {
       const float* from =
           &units[unit]
                .values[kByLane ? DqUnit::place(4 * quad + four, 0) : DqUnit::place(4 * quad, four)];
-      const ptx::Float4 sums = *reinterpret_cast<const ptx::Float4*>(from);
+      const ptx::Float4 sums =
+          relayed ? ptx::Float4{} : *reinterpret_cast<const ptx::Float4*>(from);
       IOATTN_UNROLL for (int j = 0; j < 4; ++j) {
         const int lane = kByLane ? four : j;
         const int value = kByLane ? j : four;

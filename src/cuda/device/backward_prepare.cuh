@@ -1,5 +1,5 @@
 // Before the backward pass, a block for each tile of queries: the row statistics, and zeros in
-// whatever the main kernel adds to.
+// whatever the main kernel adds to without storing first.
 #pragma once
 
 #include "cuda/device/numbers.cuh"
@@ -15,6 +15,9 @@ struct RowDot {
   int row;
   float dot;
 };
+
+/// Last to first, so that the main kernel finds its first tiles of dO still in the L2 cache.
+IOATTN_DEVICE int prepared_tile() { return static_cast<int>(gridDim.x - 1 - blockIdx.x); }
 
 /// For the whole block.
 template <Element kElement, int kQueries>
@@ -36,14 +39,14 @@ IOATTN_DEVICE void store_statistics(const PrepareParams& p, const rules::Tiling:
   const float dot = empty ? 0 : own.dot;
   const float dlse = empty ? 0 : optional(p.dlse);
   const float rest = empty ? 0 : optional(p.lse_rest);
-  auto& statistics = p.query_tiles.statistics_of<kElement, kQueries>(static_cast<int>(blockIdx.x));
+  auto& statistics = p.query_tiles.statistics_of<kElement, kQueries>(prepared_tile());
   ptx::Float2 delta = {(dot - dlse) * p.delta_scale, 0};
   if constexpr (kElement == Element::fp32) {
     delta = {dot * p.delta_scale, -dlse * p.delta_scale};
     statistics.delta_rest[own.row] = delta.values[1];
     statistics.lse_rest[own.row] = rest;
   } else if (huge) {
-    p.query_tiles.lse_rests[i64{blockIdx.x} * kQueries + own.row] = rest;
+    p.query_tiles.lse_rests[i64{prepared_tile()} * kQueries + own.row] = rest;
   }
   statistics.lse[own.row] = empty ? ptx::infinity() : huge ? lse : offset;
   statistics.delta[own.row] = delta.values[0];
@@ -60,17 +63,17 @@ template <Element kElement, int kQueries, int kWidth, class FindDot>
 IOATTN_DEVICE void prepare_with(const PrepareParams& p, FindDot find_dot) {
   const QueryTiles& tiles = p.query_tiles;
   const int thread = static_cast<int>(threadIdx.x);
-  const i64 index = blockIdx.x;
+  const i64 index = prepared_tile();
+  ptx::admit_next_kernel();
   if (index == 0 && thread == 0) *p.counter = 0;
   const rules::Tiling::Place place = tiles.tiling.at(p.sequences, static_cast<int>(index));
   if (place.rank < 0) return;
 
   constexpr int kSums = kQueries * kWidth / 4;
   IOATTN_UNROLL for (int i = 0; i < kSums; i += kSideThreads) {
-    reinterpret_cast<ptx::Float4*>(tiles.dq)[index * kSums + i + thread] = {};
+    if (!tiles.relayed) reinterpret_cast<ptx::Float4*>(tiles.dq)[index * kSums + i + thread] = {};
   }
-  if (tiles.turns != nullptr && thread < tiles.turns_each)
-    tiles.turns[index * tiles.turns_each + thread] = 0;
+  if (tiles.turns != nullptr && thread < tiles.turns_each) *tiles.turn_of(index, thread) = 0;
   store_statistics<kElement, kQueries>(p, place, find_dot(place));
 }
 

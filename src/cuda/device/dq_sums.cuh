@@ -30,26 +30,20 @@ IOATTN_DEVICE DqUnit* dq_sums(const QueryTiles& tiles, int index, u32 row = 0, u
 template <int kColumns>
 IOATTN_DEVICE void add_atomically(const Accumulator<kColumns>& dq, DqUnit* sums) {
   IOATTN_UNROLL for (int unit = 0; unit < kColumns / DqUnit::kColumns; ++unit) {
-    const float* x = &dq.values[4 * unit];
+    const ptx::Float4 x = dq.four(unit);
     float* own = &sums[unit].values[DqUnit::place(ptx::lane(), 0)];
     if constexpr (DqUnit::kAddsVectors) {
-      ptx::atomic_add(reinterpret_cast<ptx::Float4*>(own), {x[0], x[1], x[2], x[3]});
+      ptx::atomic_add(reinterpret_cast<ptx::Float4*>(own), x);
     } else {
       IOATTN_UNROLL for (int i = 0; i < 4; ++i)
-        ptx::atomic_add(own + DqUnit::place(0, i), x[i]);
+        ptx::atomic_add(own + DqUnit::place(0, i), x.values[i]);
     }
   }
 }
 
-/// For `deterministic`, key tiles add in the order of their keys. A job then waits only for jobs
-/// drawn before it, and those are running: there is no deadlock however few blocks are resident.
+/// A warp's place among the adders of its part of a tile, in the mma family.
 struct DqTurn {
   int* flag;
-
-  /// `adder` numbers the warps that add to different parts of a tile.
-  static IOATTN_DEVICE DqTurn of(const QueryTiles& tiles, int index, int adder) {
-    return {tiles.turns + i64{index} * tiles.turns_each + adder};
-  }
 
   IOATTN_DEVICE void wait_for(int turn) const {
     while (ptx::any_lane(ptx::load_acquire(flag) != turn)) {

@@ -2,7 +2,7 @@
 // columns two adjacent ones.
 #pragma once
 
-#include "cuda/device/ptx/basic.cuh"
+#include "cuda/device/ptx/memory.cuh"
 
 namespace ioattn::cuda {
 
@@ -51,6 +51,11 @@ struct Accumulator {
   float values[kColumns / 2];
 
   IOATTN_DEVICE float& at(int r, int c) { return values[c / 2 * 4 + 2 * r + c % 2]; }
+
+  /// The thread's values in the 8 columns from 8 * `i` on.
+  [[nodiscard]] IOATTN_DEVICE ptx::Float4 four(int i) const {
+    return {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
+  }
 
   /// Calls visit(value, r, c) for each of the thread's values.
   template <class Visit>

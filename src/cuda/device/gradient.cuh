@@ -29,10 +29,17 @@ struct ScoreGradient {
     });
   }
 
-  /// Leaves the weights' base-2 logarithms. index() gives the tile's in QueryTiles.
+  /// For a kernel that has the registers to read them early.
+  IOATTN_DEVICE void read_lses(float (&lses)[Tile::kThreadColumns]) const {
+    IOATTN_UNROLL for (int c = 0; c < Tile::kThreadColumns; ++c)
+      lses[c] = of_query(statistics.lse, c);
+  }
+
+  /// Leaves the weights' base-2 logarithms. index() gives the tile's in QueryTiles. `lses` is what
+  /// read_lses() gave, if anything.
   template <class Index>
-  IOATTN_DEVICE void subtract_lse(Tile& scores, const CommonBackward& p, bool huge,
-                                  Index index) const {
+  IOATTN_DEVICE void subtract_lse(Tile& scores, const CommonBackward& p, bool huge, Index index,
+                                  const float* lses = nullptr) const {
     const auto exactly = [&](const float* rests) {
       scores.for_each([&](float& x, int, int c) {
         const float rest = kOn.lse_rest != 0 ? of_query(rests, c) : 0;
@@ -45,7 +52,7 @@ struct ScoreGradient {
       exactly(p.query_tiles.lse_rests + i64{index()} * kTileQueries);
     } else {
       scores.for_each([&](float& x, int, int c) {
-        x = ptx::fma(x, p.scores.rate, -of_query(statistics.lse, c));
+        x = ptx::fma(x, p.scores.rate, lses != nullptr ? -lses[c] : -of_query(statistics.lse, c));
       });
     }
   }

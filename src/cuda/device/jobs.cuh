@@ -8,7 +8,7 @@ namespace ioattn::cuda {
 
 struct Job {
   rules::Sequence sequence;
-  int head;  ///< Backward, a KV head.
+  int head;  ///< Backward, a KV head, or a share of one.
   int tile;
 };
 
@@ -53,8 +53,8 @@ class ForwardJobs {
     return order().tile_at(place, place.head, tiles - 1 - place.rank);
   }
 
-  [[nodiscard]] IOATTN_DEVICE auto key_tiles(const Job& job) const {
-    return key_tiles_of<kOn, kQueries, kKeys>(p_.masks, job.sequence, job.head, job.tile);
+  [[nodiscard]] IOATTN_DEVICE auto key_tiles(const Job& job, int end = -1) const {
+    return key_tiles_of<kOn, kQueries, kKeys>(p_.masks, job.sequence, job.head, job.tile, end);
   }
 
  private:
@@ -67,8 +67,8 @@ class ForwardJobs {
   const CommonForward& p_;
 };
 
-/// With `kOrdered`, a head's jobs come in the order of their keys.
-template <Features kOn, int kQueries, int kKeys, bool kOrdered>
+/// If they take turns to add to dQ, a head's jobs come in the order of their keys.
+template <Features kOn, int kQueries, int kKeys>
 class BackwardJobs {
  public:
   IOATTN_DEVICE explicit BackwardJobs(const CommonBackward& p) : p_(p) {}
@@ -98,7 +98,12 @@ class BackwardJobs {
                                                rules::tiles_of(queries, kQueries));
   }
 
-  /// Those before the job's own that add to a tile of dQ.
+  /// Those that add to a tile of dQ.
+  [[nodiscard]] IOATTN_DEVICE auto key_tiles(const Job& job, int head, int tile) const {
+    return key_tiles_of<kOn, kQueries, kKeys>(p_.by_query, job.sequence, head, tile);
+  }
+
+  /// Those of them before the job's own.
   [[nodiscard]] IOATTN_DEVICE auto earlier_key_tiles(const Job& job, int head, int tile) const {
     return key_tiles_of<kOn, kQueries, kKeys>(p_.by_query, job.sequence, head, tile, job.tile);
   }
@@ -107,7 +112,8 @@ class BackwardJobs {
   static_assert(kOn.block_mask == 0 || rules::kStrip % kKeys == 0);
 
   [[nodiscard]] IOATTN_DEVICE CostOrder<kKeys> order() const {
-    return {p_.by_key.blocks, kOn.block_mask != 0 && !kOrdered && !p_.sequences.packed()};
+    const bool any_order = p_.query_tiles.turns == nullptr && !p_.sequences.packed();
+    return {p_.by_key.blocks, kOn.block_mask != 0 && any_order};
   }
 
   const CommonBackward& p_;

@@ -65,14 +65,24 @@ struct QueryTiles {
   void* statistics;  ///< Of type Statistics.
   float* lse_rests;  ///< Where Statistics lacks them, and only if the tile is `huge`.
   float* dq;         ///< Unscaled sums. See dq_sums.cuh.
-  int* turns;        ///< Tell a tile's adders which key tile may add next. Null if unordered.
+  /// For each of a tile's parts, how far its adders have got. Null if they add in any order.
+  /// Otherwise a job waits only for those with earlier keys, which were drawn before it and so are
+  /// running: there is no deadlock however few blocks are resident.
+  int* turns;
   int turns_each;
+  bool ordered;  ///< Each key tile adds after the one before.
+  /// The first key tile stores, and the last one writes dQ itself. Hopper only; see dq_courier.cuh.
+  bool relayed;
   rules::Tiling tiling;
 
   template <Element kElement, int kQueries>
   [[nodiscard]] IOATTN_RULE auto& statistics_of(int index) const {
     static_assert(sizeof(Statistics<kElement, kQueries>) == statistics_bytes(kElement, kQueries));
     return static_cast<Statistics<kElement, kQueries>*>(statistics)[index];
+  }
+
+  [[nodiscard]] IOATTN_RULE int* turn_of(int index, int part) const {
+    return turns + i64{index} * turns_each + part;
   }
 };
 
@@ -93,6 +103,8 @@ struct PrepareParams {
 
 struct CommonBackward : Weighting {
   float scale;
+  /// The jobs that share a tile of keys, each with `group` query heads and a head of dK and dV.
+  int shares;
   Schedule schedule;
   QueryTiles query_tiles;
   rules::SideMasks by_query, by_key;
@@ -104,6 +116,15 @@ struct FinishParams {
   rules::Sequences sequences;
   int dim;
   float scale;
+};
+
+/// For dK and for dV. `from` has `shares` adjacent heads for each one of `to`.
+struct SharesParams {
+  struct Gradient {
+    Rows from, to;
+    Index pieces;  ///< The size of `to`, whose columns count 16 bytes.
+  } gradients[2];
+  int shares;
 };
 
 /// Each job makes one tile of `sums`.

@@ -28,16 +28,19 @@ IOATTN_DEVICE float exact_exponent(float x, float scale, float lse, float lse_re
   return ptx::min_keeping_nan(ptx::fma(difference, kToBase2, -lse_rest * kToBase2), 0);
 }
 
-/// Weights are e^(scale * score) = 2^(rate * score), for a positive scale.
+/// Weights are e^(scale * score) = 2^(rate * score), for a positive scale, relative to that of a
+/// row's base: its largest score, when last it was raised.
 template <Element kElement>
 class OnlineSoftmax {
  public:
-  /// Takes in the next tile's largest scores.
-  template <int kColumns>
+  /// Takes in the next tile's largest scores. With `kLazy` a row keeps its base while that
+  /// suffices, so that its bits do not depend on whether other rows made admit() fail.
+  template <bool kLazy = false, int kColumns>
   IOATTN_DEVICE void raise(Accumulator<kColumns>& scores, float rate) {
     float base[2];
     IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
-      const float top = row_max(scores, r);
+      float top = row_max(scores, r);
+      if (kLazy && suffices(top_[r] * rate, top, rate)) top = top_[r];
       base[r] = top == -ptx::infinity() ? 0 : top;
       offset_[r] = base[r] * rate;
       shrink_[r] = ptx::exp2((top_[r] - base[r]) * rate);
@@ -50,7 +53,21 @@ class OnlineSoftmax {
     }
   }
 
-  /// Turns that tile's scores into weights relative to the largest score so far.
+  /// The cheaper way, if all the warp's rows can keep their bases. Nothing then needs
+  /// rescale(). If this fails, raise() must follow.
+  template <int kColumns>
+  [[nodiscard]] IOATTN_DEVICE bool admit(Accumulator<kColumns>& scores, float rate) {
+    float bounds[2] = {0, 0};
+    scores.for_each([&](float& x, int r, int) { bounds[r] = ptx::max_of_bits(bounds[r], x); });
+    bool fits = true;
+    IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
+      offset_[r] = top_[r] * rate;
+      fits &= suffices(offset_[r], bounds[r], rate);
+    }
+    return !ptx::any_lane(!fits);
+  }
+
+  /// Turns that tile's scores into weights relative to the rows' bases.
   template <int kColumns>
   IOATTN_DEVICE void weigh(Accumulator<kColumns>& scores, float rate) {
     // A tile's own sum keeps the chain of roundings short, which only fp32 would notice.
@@ -83,6 +100,13 @@ class OnlineSoftmax {
   }
 
  private:
+  /// Weights may then reach 2^8, for which fp16 has room.
+  static IOATTN_DEVICE bool suffices(float offset, float score, float rate) {
+    const bool near = ptx::fma(score, rate, -offset) <= 8;
+    const bool small = ptx::abs(offset) <= kLargestOffset;
+    return near && small;
+  }
+
   template <int kColumns>
   IOATTN_DEVICE float row_max(Accumulator<kColumns>& scores, int r) const {
     // In two chains, since each maximum waits for the one before.

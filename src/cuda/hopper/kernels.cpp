@@ -28,10 +28,9 @@ KernelSource source_of(const ForwardKernel& kernel) {
 
 KernelSource source_of(const BackwardKernel& kernel) {
   const BackwardTile& t = kernel.tile;
-  const std::string tile = spell(
-      "BackwardTile", {t.width, t.queries, t.keys, t.query_stages, t.key_stages, t.holds_bias});
-  return instance(kernel.operands, "backward", "BackwardParams",
-                  ", " + tile + (kernel.ordered != 0 ? ", true" : ", false"),
+  const std::string tile = spell("BackwardTile", {t.width, t.queries, t.query_stages, t.dout_stages,
+                                                  t.key_stages, t.holds_bias});
+  return instance(kernel.operands, "backward", "BackwardParams", ", " + tile,
                   BackwardTile::threads());
 }
 

@@ -19,14 +19,14 @@ struct ForwardKernel {
 struct BackwardKernel {
   Operands operands;
   BackwardTile tile;
-  int ordered;
 
   [[nodiscard]] Geometry geometry() const {
     return {.queries = tile.queries,
-            .keys = tile.keys,
+            .keys = BackwardTile::kJobKeys,
+            .team = tile.blocks(),
             .persistent = true,
             .dq_width = tile.width,
-            .dq_adders = BackwardTile::kWarps};
+            .dq_adders = BackwardTile::kGroups * tile.blocks()};
   }
   bool operator<(const BackwardKernel& other) const { return precedes(*this, other); }
 };

@@ -5,12 +5,15 @@
 namespace ioattn::cuda::hopper {
 namespace {
 
-/// A block for each multiprocessor that can have a job.
-Launch persistent(i64 jobs, int threads, const Queue& queue) {
-  return {.blocks = static_cast<unsigned>(lesser<i64>(jobs, queue.gpu.multiprocessors)),
+/// A block for each multiprocessor that can have a job, which takes a `team` of them.
+Launch persistent(i64 jobs, int threads, const Queue& queue, int team = 1) {
+  const i64 teams = lesser<i64>(jobs, greater(queue.gpu.multiprocessors / team, 1));
+  return {.blocks = static_cast<unsigned>(teams * team),
           .threads = static_cast<unsigned>(threads),
           .shared_bytes = kSharedBytes,
-          .stream = queue.stream};
+          .stream = queue.stream,
+          .early = true,
+          .cluster = static_cast<unsigned>(team)};
 }
 
 }  // namespace
@@ -36,16 +39,18 @@ void launch(const BackwardKernel& kernel, const Problem& problem, const Arrays& 
   const BackwardParams params = {
       common,
       map_tensor(arrays.q, tile.queries),
-      map_tensor(arrays.k, tile.keys),
-      map_tensor(arrays.v, tile.keys),
+      map_tensor(arrays.k, tile.keys()),
+      map_tensor(arrays.v, tile.keys()),
       map_tensor(arrays.dout, tile.queries),
+      map_tensor(arrays.dq, kWarpRows),
       map_tensor(arrays.dk, kWarpRows),
       map_tensor(arrays.dv, kWarpRows),
       tile.holds_bias != 0 ? map_bias(problem, tile.queries) : MappedTensor{},
       record_map(tiles.statistics, tiles.tiling.order.size(),
                  statistics_bytes(kernel.operands.element, tile.queries))};
   cuda::launch(kernel_for(queue.gpu, kernel),
-               persistent(common.schedule.tiling.order.size(), BackwardTile::threads(), queue),
+               persistent(common.schedule.tiling.order.size(), BackwardTile::threads(), queue,
+                          tile.blocks()),
                &params);
 }
 

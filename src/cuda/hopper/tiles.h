@@ -6,7 +6,7 @@
 
 namespace ioattn::cuda::hopper {
 
-ForwardKernel forward_kernel(const Problem& problem);
+ForwardKernel forward_kernel(const Problem& problem, int multiprocessors);
 BackwardKernel backward_kernel(const Problem& problem);
 BiasGradientKernel bias_gradient_kernel(const Problem& problem);
 

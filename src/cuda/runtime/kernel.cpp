@@ -1,5 +1,6 @@
 #include "cuda/runtime/kernel.h"
 
+#include <array>
 #include <stdexcept>
 #include <string>
 
@@ -65,10 +66,17 @@ CUfunction load_kernel(const Gpu& gpu, const KernelSource& source, const std::st
 
 void launch(CUfunction kernel, const Launch& shape, const void* params) {
   if (shape.blocks == 0) return;
+  std::array<CUlaunchAttribute, 2> attributes = {};
+  unsigned count = 0;
   // Older drivers cannot capture such a launch in a graph.
-  const bool early = shape.early && driver().version >= Version{.major = 12, .minor = 3};
-  CUlaunchAttribute attribute = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
-  attribute.value.programmaticStreamSerializationAllowed = 1;
+  if (shape.early && driver().version >= Version{.major = 12, .minor = 3}) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {.x = shape.cluster, .y = 1, .z = 1};
+  }
   const CUlaunchConfig config{.gridDimX = shape.blocks,
                               .gridDimY = 1,
                               .gridDimZ = 1,
@@ -77,8 +85,8 @@ void launch(CUfunction kernel, const Launch& shape, const void* params) {
                               .blockDimZ = 1,
                               .sharedMemBytes = shape.shared_bytes,
                               .hStream = shape.stream,
-                              .attrs = &attribute,
-                              .numAttrs = early ? 1U : 0U};
+                              .attrs = attributes.data(),
+                              .numAttrs = count};
   void* argument = const_cast<void*>(params);
   check(driver().cuLaunchKernelEx(&config, kernel, &argument, nullptr), "launch a kernel");
 }

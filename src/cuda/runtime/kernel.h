@@ -44,6 +44,7 @@ struct Launch {
   CUstream stream = nullptr;
   /// From sm_90 on: it may start under the kernel before it, and calls ptx::await_earlier_kernel.
   bool early = false;
+  unsigned cluster = 1;  ///< From sm_90 on: this many adjacent blocks run together.
 };
 
 /// Every kernel takes one parameter, a struct, by value. With no blocks, nothing happens.

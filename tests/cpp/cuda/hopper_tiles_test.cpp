@@ -5,8 +5,7 @@
 namespace ioattn::cuda {
 namespace {
 
-// The worst that NVRTC 13.0 does, rounded up: 28 bytes forward at dim 16; and backward at dim 256,
-// mostly in the loaders, 180 with dropout and a block mask, and 312 with every option.
+// Above the worst that NVRTC 13.0 does. Most spills are in the loading threads.
 constexpr int kPlainSpillBytes = 32;
 constexpr int kFeatureSpillBytes = 192;
 constexpr int kEverythingSpillBytes = 320;
@@ -15,7 +14,7 @@ constexpr int kEverythingSpillBytes = 320;
 void add(std::vector<Problem>& problems, DType dtype, int dim, int v_dim,
          const std::vector<Option>& options = {}) {
   for (const int length : {64, 16384})
-    problems.push_back(problem_of(dtype, length, dim, v_dim, options));
+    problems.emplace_back(problem_of(dtype, length, dim, v_dim, options)).heads = 32;
 }
 
 /// Each tile shape, at its narrowest and its widest.
@@ -55,19 +54,13 @@ std::vector<Problem> problems_with_everything() { return problems_with({{everyth
 
 std::vector<KernelSource> forward_sources(const std::vector<Problem>& problems) {
   std::set<hopper::ForwardKernel> kernels;
-  for (const Problem& problem : problems) kernels.insert(hopper::forward_kernel(problem));
+  for (const Problem& problem : problems) kernels.insert(hopper::forward_kernel(problem, 132));
   return sources_of(kernels);
 }
 
-std::vector<KernelSource> backward_sources(const std::vector<Problem>& problems,
-                                           bool ordered_too = true) {
+std::vector<KernelSource> backward_sources(const std::vector<Problem>& problems) {
   std::set<hopper::BackwardKernel> kernels;
-  for (Problem problem : problems) {
-    const hopper::BackwardKernel kernel = hopper::backward_kernel(problem);
-    kernels.insert(kernel);
-    problem.deterministic = ordered_too && problem.dim == kernel.tile.width;
-    kernels.insert(hopper::backward_kernel(problem));
-  }
+  for (const Problem& problem : problems) kernels.insert(hopper::backward_kernel(problem));
   return sources_of(kernels);
 }
 
@@ -79,8 +72,7 @@ TEST(TileTable, HopperForwardCompilesCleanly) {
 
 TEST(TileTable, HopperBackwardCompilesCleanly) {
   expect_clean(backward_sources(plain_problems()), kPlainSpillBytes);
-  expect_clean(backward_sources(problems_with_features(), compiles_everything()),
-               kFeatureSpillBytes);
+  expect_clean(backward_sources(problems_with_features()), kFeatureSpillBytes);
   expect_clean(backward_sources(problems_with_everything()), kEverythingSpillBytes);
 }
 

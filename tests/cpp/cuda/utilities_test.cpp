@@ -71,6 +71,8 @@ TEST(TileTable, UtilitiesCompileCleanly) {
       }
     }
   }
+  for (const Element element : {Element::fp16, Element::bf16})
+    kernels.insert({Utility::add_shares, Architecture::of(kHopper), static_cast<int>(element)});
   expect_clean(sources_of(kernels), kSpillBytes);
 }
 

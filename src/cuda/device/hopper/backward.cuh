@@ -1,20 +1,22 @@
 // The backward pass. A block keeps a tile of K and V, with dK and dV in registers, while the
-// queries of every head in the group stream past:
+// queries of the heads that share it stream past:
 //
 //   S^T = K Q^T     P^T = exp(scale S^T - lse)      dV += P^T dO
 //   dP^T = V dO^T   dS^T = P^T (dP^T - delta)       dK += dS^T Q      dQ += dS K
 //
 // Transposed, P and dS are left operands as they lie in the registers. Only dQ, which sums over
-// both groups' keys, needs dS in shared memory. Above dim 128 a group cannot hold 64 whole rows of
-// dK and dV; the groups then share 64 keys, and divide the scores' and the gradients' columns.
+// all of the job's keys, needs dS in shared memory. Above dim 128 a group cannot hold 64 whole rows
+// of dK and dV. The groups then share 64 keys, and divide the scores' and the gradients' columns;
+// and two blocks share the job, as dQ's sums over only 64 keys would be too many for the L2 cache.
 #pragma once
 
 #include "cuda/device/gradient.cuh"
+#include "cuda/device/hopper/backward_load.cuh"
 #include "cuda/device/hopper/dq_adder.cuh"
 
 namespace ioattn::cuda::hopper {
 
-template <Operands kOps, BackwardTile kTile, bool kOrdered>
+template <Operands kOps, BackwardTile kTile>
 class BackwardWarp {
  public:
   IOATTN_DEVICE BackwardWarp(const BackwardParams& p, BackwardShared<kOps, kTile>& shared, int warp)
@@ -23,11 +25,12 @@ class BackwardWarp {
         warp_(warp),
         jobs_(shared.queue),
         turns_(group()),
-        dq_adder_(p.query_tiles, warp),
+        dq_adder_(p, shared, warp),
         k_(shared.k_ring),
         v_(shared.v_ring),
         q_(shared.q_ring),
-        exchange_(shared.exchange_ring),
+        dout_(shared.dout_ring),
+        exchange_(shared.exchange, shared.exchange_barriers),
         bias_(shared.bias_rings[group()]) {
     if constexpr (kDropout) seed_ = uniform_key(p.dropout);
   }
@@ -36,9 +39,11 @@ class BackwardWarp {
     for (int steps; (steps = ptx::broadcast(jobs_.wait().steps)) >= 0; jobs_.release()) {
       dk_.clear();
       dv_.clear();
-      if (steps > 0) sweep_queries(steps);
-      store_gradients(jobs_.job());
-      dq_adder_.end_turn();
+      if (steps > 0) {
+        sweep_queries(steps);
+      } else {
+        store_gradients(jobs_.job());
+      }
     }
     outbox().wait_until_empty();
   }
@@ -47,8 +52,11 @@ class BackwardWarp {
   static constexpr Element kElement = kOps.element;
   static constexpr Features kOn = kOps.features;
   static constexpr bool kDropout = kOn.dropout != 0;
-  static constexpr bool kOwnKeys = kTile.splits_keys();
+  static constexpr bool kOwnKeys = !kTile.paired();
   static constexpr int kQueries = kOwnKeys ? kTile.queries : kTile.queries / 2;
+  // Under the products a read of shared memory is slow. Wider tiles and options lack the registers.
+  static constexpr bool kEarlyLses =
+      kQueries <= 64 && !kDropout && !kOn.adds_to_scores() && kOn.softcap == 0;
   using QueryCursor = Cursor<kTile.query_stages>;
 
   [[nodiscard]] IOATTN_DEVICE int group() const { return warp_ / kGroupWarps; }
@@ -61,11 +69,9 @@ class BackwardWarp {
     return group_key() + warp_ % kGroupWarps * kWarpRows;
   }
   [[nodiscard]] IOATTN_DEVICE int first_key(const Job& job) const {
-    return job.tile * kTile.keys + warp_key();
+    return first_key_of<kTile>(job) + warp_key();
   }
-  IOATTN_DEVICE auto& outbox() { return shared_.outboxes[warp_]; }
-  IOATTN_DEVICE auto& shared_ds() { return shared_.exchange[exchange_.stage()]; }
-  IOATTN_DEVICE auto& shared_weights() { return shared_.exchange[1]; }
+  IOATTN_DEVICE auto& outbox() { return dq_adder_.free_outbox(); }
 
   IOATTN_DEVICE void store_gradients(const Job& job) {
     const float gain = kDropout ? p_.dropout_gain : 1;
@@ -114,7 +120,7 @@ class BackwardWarp {
     draw_dropout(q_);
     finish_products<1>(dq_);
     exchange_.release();
-    dq_adder_.add(dq_, note, outbox());
+    add_dq<0>(note);
     start_dp(q_);  // Only now are there registers for it.
   }
 
@@ -123,53 +129,70 @@ class BackwardWarp {
     const QueryNote note = shared_.notes[q_.stage()];
     QueryCursor next = q_;
     next.advance();
-    start_dq();
+    exchange_.gather(warp_);
     start_dv();
     start_dk();
-    draw_dropout(next);
-    finish_products<2>(dq_);
-    dq_adder_.add(dq_, note, outbox());
+    finish_dv<1>();
+    start_dq();
     start_scores(next);
-    finish_dv<2>();
-    finish_dk<1>();
+    draw_dropout(next);
+    finish_dk<3>();
+    finish_products<1>(dq_);
     exchange_.release();
+    add_dq<0>(note);
     start_dp(q_);
+    add_dq<1>(note);
   }
 
   IOATTN_DEVICE void last_step() {
     const QueryNote note = shared_.notes[q_.stage()];
     turns_.take();
-    if constexpr (!kOwnKeys) exchange_.wait_full();
+    if constexpr (!kOwnKeys) exchange_.gather(warp_);
     start_dv();
     start_dk();
     start_dq();
     turns_.pass();
-    finish_dv<2>();
-    finish_dk<1>();
+    finish_dv<1 + kTile.blocks()>();
+    finish_dk<kTile.blocks()>();
     finish_products<0>(dq_);
     k_.release();
     exchange_.release();
-    dq_adder_.add(dq_, note, outbox());
+    store_gradients(jobs_.job());  // First, as dQ may have to wait in the outbox for its turn.
+    add_dq<0>(note);
+    if constexpr (kTile.parcels() > 1) add_dq<1>(note);
+  }
+
+  template <int kInner, class Result, class Left, class Right>
+  IOATTN_DEVICE void multiply(Result& result, Left&& left, Right right, bool add) {
+    const u32 zero = q_.changing_zero();
+    if constexpr (requires { left.blocks; }) {
+      start_product<kElement, kInner>(result, left, right.afresh(zero), add);
+    } else {
+      start_product<kElement, kInner>(result, left.afresh(zero), right.afresh(zero), add);
+    }
   }
 
   IOATTN_DEVICE void start_scores(const QueryCursor& q) {
-    // With one stage of K, ptxas would keep its descriptors for good, and then spill them.
-    const int first = kTile.holds_bias != 0 ? ptx::broadcast(group_key()) : group_key();
-    start_product<kElement, kOps.dim>(scores_, shared_.k[k_.stage()].rows(first),
-                                      shared_.q[q.wait_full()].rows(group_query()), false);
+    multiply<kOps.dim>(scores_, shared_.k[k_.stage()].rows(group_key()),
+                       shared_.q[q.wait_full()].rows(group_query()), false);
   }
 
   IOATTN_DEVICE void start_dp(const QueryCursor& q) {
     // Read any later, these hold up the product's instructions, which costs 2% at dim 64.
     masks_ = shared_.notes[q.stage()].masks;
     huge_ = shared_.statistics[q.stage()].huge;
-    const auto& dout = shared_.dout[q.in(shared_.dout_ring).wait_full()];
-    start_product<kElement, kOps.v_dim>(dp_, shared_.v.rows(group_key()), dout.rows(group_query()),
-                                        false);
+    if constexpr (kEarlyLses) gradient_of(q).read_lses(lses_);
+    const auto& dout = shared_.dout[dout_.wait_full()];
+    multiply<kOps.v_dim>(dp_, shared_.v.rows(group_key()), dout.rows(group_query()), false);
   }
 
   IOATTN_DEVICE void draw_dropout(const QueryCursor& q) {
     if constexpr (kDropout) kept_.draw(p_.dropout, seed_, tile_of(shared_.notes[q.wait_full()]));
+  }
+
+  [[nodiscard]] IOATTN_DEVICE auto gradient_of(const QueryCursor& q) const {
+    return ScoreGradient<kOps, kQueries, kTile.queries>{shared_.statistics[q.stage()],
+                                                        group_query()};
   }
 
   [[nodiscard]] IOATTN_DEVICE WarpTile<true> tile_of(const QueryNote& note) const {
@@ -184,8 +207,7 @@ class BackwardWarp {
                                                     tile_of(note));
     const bool masked = ptx::any_lane(masks_ != 0);
     const bool huge = ptx::any_lane(huge_ != 0);
-    const ScoreGradient<kOps, kQueries, kTile.queries> gradient = {shared_.statistics[q_.stage()],
-                                                                   group_query()};
+    const auto gradient = gradient_of(q_);
     const auto finish_dp = [&] {
       finish_products<0>(dp_);
       if (last) v_.release();
@@ -198,7 +220,8 @@ class BackwardWarp {
       gradient.pass_cap(scores_, dp_, kept_);
     }
     add_to_scores<kTile.holds_bias != 0, true>(scores_, changes, shared_.bias, bias_, warp_);
-    gradient.subtract_lse(scores_, p_, huge, [&] { return note.index; });
+    gradient.subtract_lse(
+        scores_, p_, huge, [&] { return note.dq.index; }, kEarlyLses ? lses_ : nullptr);
     if (masked)
       find_visible<kOn, kQueries>(p_.by_key, tile_of(note), note.masks).hide_others(scores_);
     gradient.exponentiate(scores_);
@@ -211,45 +234,48 @@ class BackwardWarp {
   IOATTN_DEVICE void publish() {
     weights_ = scores_.template pack<kElement>();
     ds_ = dp_.template pack<kElement>();
-
-    exchange_.wait_free();
-    shared_ds().write(ds_, warp_key(), group_query());
-    if constexpr (!kOwnKeys) shared_weights().write(weights_, warp_key(), group_query());
-    ptx::fence_shared_for_async();
-    ptx::sync_warp();
-    if (ptx::elect()) exchange_.full().arrive();
+    exchange_.write(weights_, ds_, warp_key(), group_query());
   }
 
   IOATTN_DEVICE void start_dv() {
-    const auto dout = shared_.dout[q_.stage()].columns(group_column());
+    const auto dout = shared_.dout[dout_.stage()].columns(group_column());
     if constexpr (kOwnKeys) {
-      start_product<kElement, kTile.queries>(dv_, weights_, dout, true);
+      multiply<kTile.queries>(dv_, weights_, dout, true);
     } else {
-      start_product<kElement, kTile.queries>(dv_, shared_weights().rows(), dout, true);
+      multiply<kTile.queries>(dv_, exchange_.weights().rows(), dout, true);
     }
   }
 
   IOATTN_DEVICE void start_dk() {
     const auto q = shared_.q[q_.stage()].columns(group_column());
     if constexpr (kOwnKeys) {
-      start_product<kElement, kTile.queries>(dk_, ds_, q, true);
+      multiply<kTile.queries>(dk_, ds_, q, true);
     } else {
-      start_product<kElement, kTile.queries>(dk_, shared_ds().rows(), q, true);
+      multiply<kTile.queries>(dk_, exchange_.ds().rows(), q, true);
     }
   }
 
   IOATTN_DEVICE void start_dq() {
-    exchange_.wait_full();
-    start_product<kElement, kTile.keys>(dq_, shared_ds().columns(kTile.dq_row(group())),
-                                        shared_.k[k_.stage()].columns(kTile.dq_column(group())),
-                                        false);
+    if constexpr (kOwnKeys) exchange_.gather(warp_);
+    const DqPart<kTile> part = {group()};
+    multiply<kTile.keys()>(dq_, exchange_.ds().columns(part.row(0)),
+                           shared_.k[k_.stage()].columns(part.column()), false);
+    if constexpr (kTile.paired()) {
+      multiply<kTile.keys()>(dq_, exchange_.wait_for_partners_ds().columns(),
+                             shared_.partners_k.at[0].columns(group() * kPanelColumns), true);
+    }
+  }
+
+  template <int kParcel>
+  IOATTN_DEVICE void add_dq(const QueryNote& note) {
+    dq_adder_.template add<kParcel>(dq_, note, jobs_.job());
   }
 
   template <int kPending>
   IOATTN_DEVICE void finish_dv() {
     finish_products<kPending>(dv_);
     if constexpr (kOwnKeys) pin(weights_);
-    q_.in(shared_.dout_ring).release();
+    dout_.release();
   }
 
   template <int kPending>
@@ -262,15 +288,17 @@ class BackwardWarp {
   const BackwardParams& p_;
   BackwardShared<kOps, kTile>& shared_;
   int warp_;
-  JobQueue<BackwardJob>::Reader jobs_;
+  BackwardShared<kOps, kTile>::Queue::Reader jobs_;
   Turns<kTile.kGroups, kOwnKeys> turns_;
-  DqAdder<kTile, kOrdered> dq_adder_;
+  DqAdder<kOps, kTile> dq_adder_;
   Cursor<kTile.key_stages> k_;
   Cursor<1> v_;
   QueryCursor q_;
-  Cursor<BackwardShared<kOps, kTile>::kExchangeStages> exchange_;
+  Cursor<kTile.dout_stages> dout_;
+  Exchange<kTile> exchange_;
   Cursor<1> bias_;
 
+  float lses_[kQueries / 4];
   int masks_;
   int huge_;
   rules::DropoutKey seed_;
@@ -279,17 +307,22 @@ class BackwardWarp {
   Accumulator<kQueries> dp_;
   Packed<kQueries> weights_;
   Packed<kQueries> ds_;
-  Accumulator<kTile.dq_columns()> dq_;
+  Accumulator<kPanelColumns> dq_;
   Accumulator<kOwnKeys ? kOps.dim : kTile.width / 2> dk_;
   Accumulator<kOwnKeys ? kOps.v_dim : kTile.width / 2> dv_;
 };
 
-template <Operands kOps, BackwardTile kTile, bool kOrdered>
+template <Operands kOps, BackwardTile kTile>
 IOATTN_DEVICE void backward(const BackwardParams& p) {
   auto& shared = ptx::shared_memory<BackwardShared<kOps, kTile>>();
-  run_roles<kTile.kGroups>(
-      shared, [&](int warp) { BackwardLoader<kOps, kTile, kOrdered>{p, shared}.run(warp); },
-      [&](int warp) { BackwardWarp<kOps, kTile, kOrdered>(p, shared, warp).run(); });
+  const auto serve = [&](int warp) {
+    const BackwardLoader<kOps, kTile> loader = {p, shared};
+    if (warp == 0) loader.draw_keys();
+    if (warp == 1) loader.load_queries();
+    if (warp >= 2) DqCourier<kOps, kTile>(p.query_tiles, shared, warp - 2).run();
+  };
+  run_roles<kTile.kGroups, kTile.paired()>(
+      shared, serve, [&](int warp) { BackwardWarp<kOps, kTile>(p, shared, warp).run(); });
 }
 
 }  // namespace ioattn::cuda::hopper

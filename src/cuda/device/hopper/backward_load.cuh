@@ -1,79 +1,16 @@
-// The backward kernel's shared memory, and the threads that fill it.
+// The threads that fill the backward kernel's shared memory.
 #pragma once
 
-#include "cuda/device/hopper/bias.cuh"
-#include "cuda/device/hopper/outbox.cuh"
-#include "cuda/device/hopper/queue.cuh"
+#include "cuda/device/hopper/backward_shared.cuh"
 
 namespace ioattn::cuda::hopper {
 
-struct BackwardJob : Job {
-  int first_query_tile;  ///< Of the sequence, in QueryTiles.
-};
-
-/// Travels with a tile of Q, so that the computing warps need not know which tiles are visited.
-struct alignas(16) QueryNote {
-  int query;
-  int head;
-  int masks;  ///< Of type Masks.
-  int index;  ///< In QueryTiles.
-  int turn;   ///< How many key tiles add to this tile of dQ first, if they go in order.
-};
-
 template <Operands kOps, BackwardTile kTile>
-struct BackwardShared {
-  static_assert(kTile.holds_bias == 0 || kTile.splits_keys());
-
-  // A step's transposed tiles, on their way from the registers to both groups. P^T takes this
-  // way only if the groups share their keys, and then it has dS^T's second place.
-  static constexpr int kExchangeStages = kTile.splits_keys() ? 2 : 1;
-
-  SharedTile<kTile.keys, kTile.width> k[kTile.key_stages];
-  SharedTile<kTile.keys, kTile.width> v;
-  SharedTile<kTile.queries, kTile.width> q[kTile.query_stages];
-  SharedTile<kTile.queries, kTile.width> dout[kTile.query_stages];
-  SharedTile<kTile.keys, kTile.queries> exchange[2];
-  Outbox<kTile.splits_keys() ? 2 : 1> outboxes[kTile.kWarps];
-  BiasTiles<BiasTile<bias_element(kOps.element, kOps.features), kTile.queries, kGroupRows>,
-            kTile.holds_bias * kTile.kGroups>
-      bias;
-  Statistics<kOps.element, kTile.queries> statistics[kTile.query_stages];
-  QueryNote notes[kTile.query_stages];
-  Ring<kTile.key_stages> k_ring;
-  Ring<1> v_ring;
-  Ring<kTile.query_stages> q_ring;
-  Ring<kTile.query_stages> dout_ring;
-  Ring<kExchangeStages> exchange_ring;
-  Ring<1> bias_rings[kTile.kGroups];
-  JobQueue<BackwardJob> queue;
-
-  IOATTN_DEVICE void init() {
-    k_ring.init(1, kTile.kWarps);
-    v_ring.init(1, kTile.kWarps);
-    q_ring.init(1, 32 * kTile.kWarps);
-    dout_ring.init(1, kTile.kWarps);
-    exchange_ring.init(kTile.kWarps, kTile.kWarps);
-    if constexpr (kTile.holds_bias != 0) {
-      for (auto& ring : bias_rings) ring.init(1, kGroupThreads);
-    }
-    queue.init(32 * kTile.kWarps + 1 + kTile.holds_bias);
-  }
-};
-
-template <Operands kOps, BackwardTile kTile, bool kOrdered>
 struct BackwardLoader {
   static constexpr Features kOn = kOps.features;
 
   const BackwardParams& p;
   BackwardShared<kOps, kTile>& shared;
-
-  IOATTN_DEVICE void run(int warp) const {
-    if (warp == 0) draw_keys();
-    if (warp == 1) load_queries();
-    if constexpr (kTile.holds_bias != 0) {
-      if (warp == 2) load_bias();
-    }
-  }
 
   IOATTN_DEVICE void draw_keys() const {
     const auto plan = [&](const rules::Tiling::Place& place, BackwardJob& job) {
@@ -85,94 +22,126 @@ struct BackwardLoader {
     Cursor v(shared.v_ring);
     shared.queue.draw_all(p.schedule, p.sequences, jobs().heavy(), plan, [&](const Job& job) {
       if (job.steps == 0) return;
-      const Origin keys = keys_in(p.k, job.sequence, job.head).down(job.tile * kTile.keys);
-      const Origin values = keys_in(p.v, job.sequence, job.head).down(job.tile * kTile.keys);
-      prefetch<kOps.dim>(keys);
-      prefetch<kOps.v_dim>(values);
-      v.wait_free();
-      shared.v.template load<kOps.v_dim>(values, v.full());
-      shared.k[k.wait_free()].template load<kOps.dim>(keys, k.full());
+      load_keys(job, k, v);
       k.advance();
       v.advance();
     });
   }
 
+  IOATTN_DEVICE void load_keys(const Job& job, const Cursor<kTile.key_stages>& k,
+                               const Cursor<1>& v) const {
+    const Origin keys = keys_in(p.k, job.sequence, job.head / p.shares);
+    const Origin values = keys_in(p.v, job.sequence, job.head / p.shares);
+    const int first = first_key_of<kTile>(job);
+    const auto once = ptx::Eviction::first();
+    v.wait_free();
+    shared.v.template load<kOps.v_dim>(values.down(first), v.full(), once);
+    shared.k[k.wait_free()].template load<kOps.dim>(keys.down(first), k.full(), once);
+    if constexpr (kTile.paired()) {
+      const int rank = ptx::rank_in_pair();
+      shared.partners_k.at[0].load(keys.down(first_key_of<kTile>(job, rank ^ 1)), k.full(), once, 0,
+                                   rank * kTile.width / 2);
+    }
+  }
+
+  /// Whether all of a job's heads visit the same tiles.
+  [[nodiscard]] IOATTN_DEVICE bool heads_agree() const {
+    return !kOn.skips_cells() || p.by_key.same_for_all_heads();
+  }
+
   [[nodiscard]] IOATTN_DEVICE int count_steps(const Job& job) const {
     const int first = job.head * p.group;
-    if (!kOn.skips_cells() || p.by_key.same_for_all_heads())
-      return jobs().query_tiles(job, first).count() * p.group;
+    if (heads_agree()) return jobs().query_tiles(job, first).count() * p.group;
     int steps = 0;
     IOATTN_NO_UNROLL for (int head = first; head < first + p.group; ++head)
       steps += jobs().query_tiles(job, head).count();
     return steps;
   }
 
-  /// Calls visit(head, tile, whether a mask hides some of it). Tiles go last to first: under a
-  /// causal mask all of a head's jobs then start on the same queries.
+  /// Calls visit(head, tile, whether a mask hides some of it). Tiles go last to first, each for
+  /// all heads: under a causal mask the jobs of a KV head then all read the same queries in turn.
   template <class Visit>
   IOATTN_DEVICE void for_each_step(const Job& job, Visit visit) const {
-    IOATTN_NO_UNROLL for (int head = job.head * p.group; head < (job.head + 1) * p.group; ++head) {
-      jobs().query_tiles(job, head).for_each(
-          [&](int tile, bool partial) { visit(head, tile, partial); });
+    const int abreast = heads_agree() ? p.group : 1;
+    IOATTN_NO_UNROLL for (int first = job.head * p.group; first < (job.head + 1) * p.group;
+                          first += abreast) {
+      jobs().query_tiles(job, first).for_each([&](int tile, bool partial) {
+        IOATTN_NO_UNROLL for (int head = first; head < first + abreast; ++head)
+          visit(head, tile, partial);
+      });
     }
   }
 
   IOATTN_DEVICE void load_queries() const {
     Cursor q(shared.q_ring);
+    Cursor dout(shared.dout_ring);
+    Cursor bias(shared.bias_rings[0]);
     shared.queue.for_each_job([&](const BackwardJob& job) {
       if (job.steps == 0) return shared.queue.ask_for_next();
       int until_asking = greater(job.steps - kLookahead, 0);
       for_each_step(job, [&](int head, int tile, bool partial) {
         if (until_asking-- == 0) shared.queue.ask_for_next();
-        load_step(job, note_for(job, head, tile, partial), q);
+        load_step(job, note_for(job, head, tile, partial), q, dout);
         q.advance();
+        dout.advance();
+        if constexpr (kTile.holds_bias != 0) {
+          load_bias({job.sequence, head, tile * kTile.queries, first_key_of<kTile>(job)}, bias);
+          bias.advance();
+        }
       });
     });
   }
 
-  IOATTN_DEVICE void load_bias() const {
-    Cursor place(shared.bias_rings[0]);
-    shared.queue.for_each_job([&](const Job& job) {
-      for_each_step(job, [&](int head, int tile, bool) {
-        for (int group = 0; group < kTile.kGroups; ++group) {
-          const Cursor cursor = place.in(shared.bias_rings[group]);
-          const int key = job.tile * kTile.keys + group * kGroupRows;
-          cursor.wait_free();
-          shared.bias.of_group[group].load(p.bias, {job.sequence, head, tile * kTile.queries, key},
-                                           cursor.full());
-        }
-        place.advance();
-      });
-    });
+  IOATTN_DEVICE void load_bias(WarpTile<false> at, const Cursor<1>& place) const {
+    for (int group = 0; group < kTile.kGroups; ++group, at.key += kGroupRows) {
+      const Cursor cursor = place.in(shared.bias_rings[group]);
+      cursor.wait_free();
+      shared.bias.at[group].load(p.bias, at, cursor.full());
+    }
   }
 
   [[nodiscard]] IOATTN_DEVICE QueryNote note_for(const BackwardJob& job, int head, int tile,
                                                  bool partial) const {
     const rules::Visibility& visibility = job.sequence.visibility;
     const rules::Span rows = rules::tile_span(tile, kTile.queries);
-    const bool regular = visibility.sees_all(rows, rules::tile_span(job.tile, kTile.keys));
+    const int key = first_key_of<kTile>(job);
+    const bool regular = visibility.sees_all(rows, {key, key + kTile.keys()});
     return {.query = rows.begin,
             .head = head,
             .masks = masks_for(regular, partial),
-            .index = job.first_query_tile + jobs().index_within(job, head, tile),
-            .turn = kOrdered ? jobs().earlier_key_tiles(job, head, tile).count() : 0};
+            .dq = dq_note_for(job, head, tile)};
+  }
+
+  [[nodiscard]] IOATTN_DEVICE DqNote dq_note_for(const BackwardJob& job, int head, int tile) const {
+    const QueryTiles& tiles = p.query_tiles;
+    const int index = job.first_query_tile + jobs().index_within(job, head, tile);
+    if (tiles.turns == nullptr) return {.index = index};
+    const int earlier = jobs().earlier_key_tiles(job, head, tile).count();
+    const bool relayed = kOn.block_mask == 0 && tiles.relayed;  // Known early, it saves registers.
+    const bool closes = relayed && earlier + 1 == jobs().key_tiles(job, head, tile).count();
+    return {.index = index,
+            .turn = tiles.ordered || closes ? earlier : lesser(earlier, 1),
+            .opens = relayed && earlier == 0,
+            .closes = closes};
   }
 
   IOATTN_DEVICE void load_step(const Job& job, const QueryNote& note,
-                               const Cursor<kTile.query_stages>& q) const {
+                               const Cursor<kTile.query_stages>& q,
+                               const Cursor<kTile.dout_stages>& dout) const {
     const Origin queries = queries_in(p.q, job.sequence, note.head).down(note.query);
     const Origin gradients = queries_in(p.dout, job.sequence, note.head).down(note.query);
+    const auto eviction = note.dq.closes != 0 ? ptx::Eviction::first() : ptx::Eviction::normal();
     const u32 stage = q.wait_free();
     shared.notes[stage] = note;
-    shared.q[stage].template load<kOps.dim>(queries, q.full(), sizeof(shared.statistics[0]));
+    shared.q[stage].template load<kOps.dim>(queries, q.full(), eviction,
+                                            sizeof(shared.statistics[0]));
     ptx::load_box(ptx::shared_address(&shared.statistics[stage]), &p.statistics,
-                  {{0, note.index, 0, 0}}, q.full());
-    const Cursor dout = q.in(shared.dout_ring);
-    shared.dout[dout.wait_free()].template load<kOps.v_dim>(gradients, dout.full());
+                  {{0, note.dq.index, 0, 0}}, q.full());
+    shared.dout[dout.wait_free()].template load<kOps.v_dim>(gradients, dout.full(), eviction);
   }
 
   [[nodiscard]] IOATTN_DEVICE auto jobs() const {
-    return BackwardJobs<kOn, kTile.queries, kTile.keys, kOrdered>(p);
+    return BackwardJobs<kOn, kTile.queries, kTile.kJobKeys>(p);
   }
 };
 

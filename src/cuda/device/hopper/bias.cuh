@@ -16,7 +16,7 @@ class BiasTile {
   IOATTN_DEVICE void load(const MappedTensor& bias, const WarpTile<false>& at, ptx::Barrier& done) {
     const int queries = lesser(at.sequence.visibility.queries, bias.length);
     const Origin origin = origin_of(bias, at.sequence.number, at.head, 0, queries);
-    tile_.load(origin.down(at.query), done, 0, at.key * kHalves);
+    tile_.load(origin.down(at.query), done, ptx::Eviction::normal(), 0, at.key * kHalves);
   }
 
   /// The 16 x 16 values from `row` and `column` on. With `kKeyRows`, of the transposed tile.
@@ -56,24 +56,15 @@ class BiasTile {
   SharedTile<kQueries, kKeys * kHalves> tile_;
 };
 
-/// `kCount` tiles, which may be none.
-template <class Tile, int kCount>
-struct BiasTiles {
-  Tile of_group[kCount];
-};
-
-template <class Tile>
-struct BiasTiles<Tile, 0> {};
-
 /// Adds what `changes` has to add to a warp's scores. `kHeld` says that the tiles are in use.
-template <bool kHeld, bool kKeyRows, class Changes, class Tiles, int kColumns>
+template <bool kHeld, bool kKeyRows, class Changes, class Held, int kColumns>
 IOATTN_DEVICE void add_to_scores(Accumulator<kColumns>& scores, const Changes& changes,
-                                 const Tiles& tiles, Cursor<1>& cursor, u32 warp) {
+                                 const Held& tiles, Cursor<1>& cursor, u32 warp) {
   if constexpr (kHeld) {
     cursor.wait_full();
     changes.add(scores, [&](int column, int lane) {
-      return tiles.of_group[warp / kGroupWarps].template block<kKeyRows>(
-          warp % kGroupWarps * kWarpRows, column, lane);
+      return tiles.at[warp / kGroupWarps].template block<kKeyRows>(warp % kGroupWarps * kWarpRows,
+                                                                   column, lane);
     });
     ptx::fence_shared_for_async();  // The refill starts at once, and must not overtake a read.
     cursor.release_thread();

@@ -29,8 +29,8 @@ IOATTN_DEVICE void load_for_bias_gradient(const BiasGradientParams& p, BiasGradi
     const Origin keys = keys_in(of_keys, tile.sequence, tile.head / p.group).down(tile.key);
     IOATTN_NO_UNROLL for (int first = 0; first < dim; first += kPanelColumns) {
       const u32 stage = cursor.wait_free();
-      shared.of_queries[stage].load(queries, cursor.full(), 0, first);
-      shared.of_keys[stage].load(keys, cursor.full(), 0, first);
+      shared.of_queries[stage].load(queries, cursor.full(), ptx::Eviction::normal(), 0, first);
+      shared.of_keys[stage].load(keys, cursor.full(), ptx::Eviction::normal(), 0, first);
       cursor.advance();
     }
   };

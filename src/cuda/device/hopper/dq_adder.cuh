@@ -1,57 +1,80 @@
-// How a warp adds its share of dQ to the sums.
+// Where a warp's share of dQ goes: to its courier, or if it is a relay's last, to the result.
 #pragma once
 
-#include "cuda/device/dq_sums.cuh"
-#include "cuda/device/hopper/backward_load.cuh"
+#include "cuda/device/hopper/dq_courier.cuh"
 
 namespace ioattn::cuda::hopper {
 
-template <BackwardTile kTile, bool kOrdered>
+template <Operands kOps, BackwardTile kTile>
 class DqAdder {
  public:
-  IOATTN_DEVICE DqAdder(const QueryTiles& tiles, int warp) : tiles_(tiles), warp_(warp) {}
+  using Tile = Accumulator<kPanelColumns>;
 
-  template <class Box>
-  IOATTN_DEVICE void add(const Accumulator<kTile.dq_columns()>& dq, const QueryNote& note,
-                         Box& outbox) {
-    if constexpr (kOrdered) take_turn(note);
-    const int group = warp_ / kGroupWarps;
-    DqUnit* sums = dq_sums<kTile.queries, kTile.width>(
-        tiles_, note.index, kTile.dq_row(group) + warp_ % kGroupWarps * kWarpRows,
-        kTile.dq_column(group));
-    if constexpr (kDirect) {
-      add_atomically(dq, sums);
-    } else {
-      outbox.add(dq, reinterpret_cast<ptx::Float4*>(sums));
+  IOATTN_DEVICE DqAdder(const BackwardParams& p, BackwardShared<kOps, kTile>& shared, int warp)
+      : p_(p),
+        shared_(shared),
+        warp_(warp),
+        outboxes_(shared.outbox_rings[group()]),
+        turn_(shared.turn_rings[group()]) {}
+
+  /// For each parcel in turn.
+  template <int kParcel>
+  IOATTN_DEVICE void add(Tile& dq, const QueryNote& note, const Job& job) {
+    auto& outbox = free_outbox();
+    if (!ptx::any_lane(note.dq.closes != 0)) {
+      outbox.leave(dq, kParcel);
+    } else if constexpr (kParcel == 0) {
+      close(dq, note, job);
     }
+    outboxes_.full().arrive();
+    outboxes_.advance();
   }
 
-  /// Lets the next key tile add. It is put off until the next step, when the last addition has
-  /// long been written.
-  IOATTN_DEVICE void end_turn() {
-    if (!kOrdered || held_ < 0) return;
-    if constexpr (!kDirect) {
-      ptx::wait_stores_written();
-      ptx::fence_global_for_async();
-    }
-    DqTurn::of(tiles_, held_, warp_).advance(1);
-    held_ = -1;
+  /// The warp's, once the courier is done with it.
+  IOATTN_DEVICE auto& free_outbox() const {
+    outboxes_.wait_free();
+    return shared_.outboxes[warp_];
   }
 
  private:
-  // The widest tiles leave too little shared memory to send dQ through the outbox.
-  static constexpr bool kDirect = !kTile.splits_keys();
+  [[nodiscard]] IOATTN_DEVICE int group() const { return warp_ / kGroupWarps; }
 
-  IOATTN_DEVICE void take_turn(const QueryNote& note) {
-    end_turn();
-    DqTurn::of(tiles_, note.index, warp_).wait_for(note.turn);
-    if constexpr (!kDirect) ptx::fence_global_for_async();
-    held_ = note.index;
+  [[nodiscard]] IOATTN_DEVICE DqPart<kTile> part() const { return {group()}; }
+
+  [[nodiscard]] IOATTN_DEVICE DqUnit* sums(const DqNote& note) const {
+    return part().sums(p_.query_tiles, note.index, warp_ % kGroupWarps);
   }
 
-  const QueryTiles& tiles_;
+  static IOATTN_DEVICE void take_in(Tile& dq, const DqUnit* sums) {
+    constexpr int kUnits = kPanelColumns / DqUnit::kColumns;
+    ptx::Float4 fours[kUnits];
+    IOATTN_UNROLL for (int unit = 0; unit < kUnits; ++unit)
+      fours[unit] =
+          ptx::load_fresh(reinterpret_cast<const ptx::Float4*>(sums + unit) + ptx::lane());
+    IOATTN_UNROLL for (int i = 0; i < 4 * kUnits; ++i)
+      dq.values[i] += fours[i / 4].values[i % 4];
+  }
+
+  IOATTN_DEVICE void close(Tile& dq, const QueryNote& note, const Job& job) {
+    turn_.wait_full();
+    turn_.advance();
+    if (!ptx::any_lane(note.dq.opens != 0)) take_in(dq, sums(note.dq));
+    const float scale = p_.scale * (kOps.features.dropout != 0 ? p_.dropout_gain : 1);
+    dq.scale_rows({scale, scale});
+    const Origin origin = queries_in(p_.dq, job.sequence, note.head);
+    shared_.outboxes[warp_].store(dq.pack<kOps.element>(),
+                                  origin.down(note.query + part().row(warp_ % kGroupWarps)),
+                                  part().column());
+
+    static_assert(sizeof dq == ptx::kLineBytes);
+    ptx::discard_line(reinterpret_cast<char*>(sums(note.dq)) + ptx::fresh_lane() * ptx::kLineBytes);
+  }
+
+  const BackwardParams& p_;
+  BackwardShared<kOps, kTile>& shared_;
   int warp_;
-  int held_ = -1;
+  Cursor<1> outboxes_;
+  Cursor<1> turn_;
 };
 
 }  // namespace ioattn::cuda::hopper

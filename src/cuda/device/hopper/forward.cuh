@@ -28,45 +28,18 @@ class ForwardWarp {
   }
 
   IOATTN_DEVICE void run() {
-    if (!take_job()) return;
-    q_.wait_full();
-    start_scores();
-    turns_.pass();
-    weigh_scores<0>();
-    weights_ = scores_.template pack<kOps.element>();
-    out_.clear();
-
-    while (true) {
-      IOATTN_NO_UNROLL while (steps_left_ > 0) {
-        start_scores();
-        start_output();
-        turns_.pass();
-        weigh_scores<1>();
-        finish_output();
-        weights_ = scores_.template pack<kOps.element>();
-        softmax_.rescale(out_);
-      }
-      Jobs finished = jobs_;
-      jobs_.advance();
-      if (!take_job()) return finish_last_job(finished.job());
-      q_.wait_full();
-      start_scores();
-      start_output();
-      turns_.pass();
-      const RowEnds<kOps> ends = close_rows(finished.job());
-      weigh_scores<1>();
-      finish_output();
-      weights_ = scores_.template pack<kOps.element>();
-      store_output(finished.job(), ends);
-      finished.release();
-      out_.clear();
+    while (take_job()) {
+      if (sit_out()) run_jobs();
     }
+    shared_.outboxes[warp_].wait_until_empty();
   }
 
  private:
   using Jobs = JobQueue<ForwardJob>::Reader;
   static constexpr Features kOn = kOps.features;
   static constexpr bool kDropout = kOn.dropout != 0;
+  // Groups that take no turns find the maxima while they would wait for their own product anyway.
+  static constexpr bool kAdmits = kTile.in_turns != 0;
 
   [[nodiscard]] IOATTN_DEVICE int group() const { return warp_ / kGroupWarps; }
 
@@ -75,15 +48,76 @@ class ForwardWarp {
     return steps_left_ >= 0;
   }
 
+  [[nodiscard]] IOATTN_DEVICE int idle_steps() const {
+    return ptx::broadcast(jobs_.job().idle_steps[group()]);
+  }
+
+  /// Lets the job's first steps pass, in which the group sees nothing. Tells whether any are left.
+  IOATTN_DEVICE bool sit_out() {
+    q_.wait_full();
+    IOATTN_NO_UNROLL for (int idle = idle_steps(); idle > 0; --idle, --steps_left_) {
+      k_.wait_full();
+      turns_.take();
+      turns_.pass();
+      k_.release_thread();
+      if constexpr (kTile.holds_bias != 0) {
+        bias_.wait_full();
+        bias_.release_thread();
+      }
+      v_.wait_full();
+      v_.release();
+    }
+    if (steps_left_ > 0) return true;
+    q_.release();
+    jobs_.release();
+    return false;
+  }
+
+  /// From the job at hand on, until there is none or one has steps to sit out.
+  IOATTN_DEVICE void run_jobs() {
+    start_scores();
+    turns_.pass();
+    weigh_scores<0, true>();
+    weights_ = scores_.template pack<kOps.element>();
+    out_.clear();
+
+    while (true) {
+      IOATTN_NO_UNROLL while (steps_left_ > 0) {
+        start_scores();
+        start_output();
+        turns_.pass();
+        weigh_scores<1, false>();
+        finish_output();
+        weights_ = scores_.template pack<kOps.element>();
+        if (risen_) softmax_.rescale(out_);
+      }
+      Jobs finished = jobs_;
+      jobs_.advance();
+      if (!take_job() || idle_steps() > 0) return finish_last_job(finished);
+      q_.wait_full();
+      start_scores();
+      start_output();
+      turns_.pass();
+      const RowEnds<kOps> ends = close_rows(finished.job());
+      weigh_scores<1, true>();
+      finish_output();
+      weights_ = scores_.template pack<kOps.element>();
+      store_output(finished.job(), ends);
+      finished.release();
+      out_.clear();
+    }
+  }
+
   IOATTN_DEVICE void start_scores() {
     const u32 stage = k_.wait_full();
     note_ = shared_.notes[stage];
     turns_.take();
-    start_product<kOps.element, kOps.dim>(scores_, shared_.q[group()][q_.stage()].rows(),
-                                          shared_.k[stage].rows(), false);
+    start_product<kOps.element, kOps.dim>(
+        scores_, shared_.q[group()][q_.stage()].rows().afresh(k_.changing_zero()),
+        shared_.k[stage].rows(), false);
   }
 
-  template <int kPending>
+  template <int kPending, bool kFirst>
   IOATTN_DEVICE void weigh_scores() {
     // Masks and dropout need no scores, so they are worked out while the product runs.
     const Job& job = jobs_.job();
@@ -108,7 +142,8 @@ class ForwardWarp {
       if (p_.prescale != 1) scores_.scale_rows({p_.prescale, p_.prescale});
       visible.hide_others(scores_);
     }
-    softmax_.raise(scores_, p_.scores.rate);
+    risen_ = kFirst || !kAdmits || !softmax_.admit(scores_, p_.scores.rate);
+    if (risen_) softmax_.template raise<!kFirst>(scores_, p_.scores.rate);
     softmax_.weigh(scores_, p_.scores.rate);
     if constexpr (kDropout) kept.drop(scores_);
   }
@@ -143,12 +178,12 @@ class ForwardWarp {
     shared_.outboxes[warp_].store(out_.template pack<kOps.element>(), origin);
   }
 
-  IOATTN_DEVICE void finish_last_job(const ForwardJob& job) {
+  IOATTN_DEVICE void finish_last_job(Jobs& finished) {
     start_output();
-    const RowEnds<kOps> ends = close_rows(job);
+    const RowEnds<kOps> ends = close_rows(finished.job());
     finish_output();
-    store_output(job, ends);
-    shared_.outboxes[warp_].wait_until_empty();
+    store_output(finished.job(), ends);
+    finished.release();
   }
 
   const ForwardParams& p_;
@@ -164,6 +199,7 @@ class ForwardWarp {
   rules::DropoutKey seed_;
   int steps_left_;
   KeyNote note_;
+  bool risen_;
   OnlineSoftmax<kOps.element> softmax_;
   Accumulator<kTile.keys> scores_;
   Packed<kTile.keys> weights_;

@@ -9,9 +9,10 @@ namespace ioattn::cuda::hopper {
 
 /// Worked out by the computing warps, these addresses would stall them for 200 cycles a job.
 struct ForwardJob : Job {
-  int rows;    ///< Those of the tile that get an LSE.
-  char* lse;   ///< Of the tile's first row.
-  Origin out;  ///< The same.
+  int rows;           ///< Those of the tile that get an LSE.
+  char* lse;          ///< Of the tile's first row.
+  Origin out;         ///< The same.
+  int idle_steps[3];  ///< For each group: the first ones, whose keys all lie ahead of it.
 };
 
 /// Travels with a tile of K, so that the computing warps need not know which tiles are visited.
@@ -28,8 +29,8 @@ struct ForwardShared {
   SharedTile<kTile.keys, kOps.dim> k[kTile.key_stages];
   SharedTile<kTile.keys, kOps.v_dim> v[kTile.key_stages];
   Outbox<(kOps.v_dim > kPanelColumns ? 2 : 1)> outboxes[kWarps];
-  BiasTiles<BiasTile<bias_element(kOps.element, kOps.features), kGroupRows, kTile.keys>,
-            kTile.holds_bias * kTile.groups>
+  Tiles<BiasTile<bias_element(kOps.element, kOps.features), kGroupRows, kTile.keys>,
+        kTile.holds_bias * kTile.groups>
       bias;
   KeyNote notes[kTile.key_stages];
   Ring<kTile.query_stages> q_rings[kTile.groups];
@@ -73,20 +74,29 @@ struct ForwardLoader {
       job.rows = p.lse.data != nullptr ? place.sequence.visibility.queries - first : 0;
       job.lse = p.lse.at(place.sequence, first, place.head);
       job.out = queries_in(p.out, place.sequence, place.head).down(first);
+      for (int group = 0; group < kTile.groups; ++group)
+        job.idle_steps[group] = idle_steps(job, first + group * kGroupRows);
     };
     Cursor cursor(shared.q_rings[0]);
     shared.queue.draw_all(p.schedule, p.sequences, jobs().heavy(), plan,
                           [&](const Job& job) { load_queries(job, cursor); });
   }
 
+  /// Queries that exist take at least one step, which gives them their results.
+  [[nodiscard]] IOATTN_DEVICE int idle_steps(const Job& job, int first_query) const {
+    const rules::Visibility& visibility = job.sequence.visibility;
+    if (first_query >= visibility.queries) return job.steps;
+    const int keys = visibility.keys_of_any({first_query, first_query + kGroupRows}).end;
+    const int own = jobs().key_tiles(job, ceil_div(keys, int{kTile.keys})).count();
+    return job.steps - clamped(own, 1, job.steps);
+  }
+
   IOATTN_DEVICE void load_queries(const Job& job, Cursor<kTile.query_stages>& place) const {
     const Origin origin = queries_in(p.q, job.sequence, job.head).down(job.tile * kTile.queries());
-    for (int group = 0; group < kTile.groups && kTile.query_stages == 1; ++group) {
-      prefetch<kOps.dim>(origin.down(group * kGroupRows));
-    }
     for (int group = 0; group < kTile.groups; ++group) {
       const Cursor cursor = place.in(shared.q_rings[group]);
-      shared.q[group][cursor.wait_free()].load(origin.down(group * kGroupRows), cursor.full());
+      shared.q[group][cursor.wait_free()].load(origin.down(group * kGroupRows), cursor.full(),
+                                               ptx::Eviction::first());
     }
     place.advance();
   }
@@ -131,8 +141,7 @@ struct ForwardLoader {
           const Cursor cursor = place.in(shared.bias_rings[group]);
           const int query = job.tile * kTile.queries() + group * kGroupRows;
           cursor.wait_free();
-          shared.bias.of_group[group].load(p.bias, {job.sequence, job.head, query, key},
-                                           cursor.full());
+          shared.bias.at[group].load(p.bias, {job.sequence, job.head, query, key}, cursor.full());
         }
         place.advance();
       });

@@ -19,31 +19,31 @@ class Outbox {
       wait_until_empty();
       IOATTN_UNROLL for (int c = 0; c < count; c += 16)
         tile_.write_block(rows.blocks[(first + c) / 16], 0, c, lane);
-      send([&] {
+      ptx::fence_shared_for_async();
+      ptx::sync_warp();
+      if (ptx::elect()) {
         IOATTN_UNROLL for (int c = 0; c < count; c += kPanelColumns) {
           ptx::store_box(origin.map, origin.corner(column + first + c),
-                         tile_.address(c / kPanelColumns));
+                         tile_.address(c / kPanelColumns), ptx::Eviction::first());
         }
-      });
+        ptx::commit_stores();
+      }
     }
   }
 
-  /// Adds the warp's values to `sums`, which keeps them in the order of the registers: four
-  /// values of each lane, then the next four.
+  /// Leaves as many of the warp's values as fit for another thread to fence and send, in the
+  /// order of the registers: four values of each lane, then the next four.
   template <int kWidth>
-  IOATTN_DEVICE void add(const Accumulator<kWidth>& values, ptx::Float4* sums) {
+  IOATTN_DEVICE void leave(const Accumulator<kWidth>& values, int parcel) {
     constexpr int kFours = sizeof(tile_) / sizeof(ptx::Float4) / 32;
-    static_assert(kWidth / 8 % kFours == 0);
-    IOATTN_UNROLL for (int first = 0; first < kWidth / 8; first += kFours) {
-      wait_until_empty();
-      IOATTN_UNROLL for (int i = 0; i < kFours; ++i) {
-        const float* x = &values.values[4 * (first + i)];
-        reinterpret_cast<ptx::Float4*>(tile_.bytes)[32 * i + ptx::lane()] = {x[0], x[1], x[2],
-                                                                             x[3]};
-      }
-      send([&] { ptx::add_floats(sums + 32 * first, tile_.address(), sizeof(tile_)); });
+    wait_until_empty();
+    IOATTN_UNROLL for (int i = 0; i < kFours; ++i) {
+      reinterpret_cast<ptx::Float4*>(tile_.bytes)[32 * i + ptx::lane()] =
+          values.four(parcel * kFours + i);
     }
   }
+
+  [[nodiscard]] IOATTN_DEVICE u32 address() const { return tile_.address(); }
 
   /// Must also precede the block's exit.
   IOATTN_DEVICE void wait_until_empty() const {
@@ -52,16 +52,6 @@ class Outbox {
   }
 
  private:
-  template <class Copy>
-  IOATTN_DEVICE void send(Copy copy) const {
-    ptx::fence_shared_for_async();
-    ptx::sync_warp();
-    if (ptx::elect()) {
-      copy();
-      ptx::commit_stores();
-    }
-  }
-
   SharedTile<kWarpRows, kColumns> tile_;
 };
 

@@ -27,29 +27,32 @@ struct ForwardTile {
 struct BackwardTile {
   static constexpr int kGroups = 2;
   static constexpr int kWarps = kGroups * kGroupWarps;
+  static constexpr int kJobKeys = 128;
 
   int width;  ///< The columns of a tile in shared memory: no fewer than either dim.
   int queries;
-  int keys;
-  int query_stages;  ///< Of Q, and of dO.
+  int query_stages;
+  int dout_stages;
   int key_stages;
   int holds_bias = 0;
 
   [[nodiscard]] static IOATTN_RULE int threads() { return (kGroups + 1) * kGroupThreads; }
 
-  /// Whether each group has its own keys. Otherwise each has half the columns of dK and dV.
-  [[nodiscard]] IOATTN_RULE bool splits_keys() const { return keys == kGroups * kGroupRows; }
+  /// One block has no registers for a job's dK and dV, so a pair of blocks divides the keys.
+  [[nodiscard]] IOATTN_RULE bool paired() const { return width > 128; }
+  [[nodiscard]] IOATTN_RULE int blocks() const { return paired() ? 2 : 1; }
+  [[nodiscard]] IOATTN_RULE int keys() const { return kJobKeys / blocks(); }
 
-  /// The groups divide a tile of dQ by rows if it has enough of them, else by columns.
-  [[nodiscard]] IOATTN_RULE int dq_columns() const {
-    return width * queries / (kGroups * kGroupRows);
+  /// Each of a job's groups computes 64 x 64 values of a tile of dQ, from this row and column on.
+  [[nodiscard]] IOATTN_RULE int dq_row(int part) const {
+    return width == kPanelColumns ? part * kGroupRows : 0;
   }
-  [[nodiscard]] IOATTN_RULE int dq_row(int group) const {
-    return dq_columns() == width ? group * kGroupRows : 0;
+  [[nodiscard]] IOATTN_RULE int dq_column(int part) const {
+    return width == kPanelColumns ? 0 : part * kPanelColumns;
   }
-  [[nodiscard]] IOATTN_RULE int dq_column(int group) const {
-    return dq_columns() == width ? 0 : group * dq_columns();
-  }
+
+  /// In a pair the outboxes are small, and dQ's sums leave in two parcels.
+  [[nodiscard]] IOATTN_RULE int parcels() const { return blocks(); }
 };
 
 struct alignas(64) TensorMap {
@@ -74,7 +77,7 @@ struct ForwardParams : CommonForward {
 };
 
 struct BackwardParams : CommonBackward {
-  MappedTensor q, k, v, dout, dk, dv, bias;
+  MappedTensor q, k, v, dout, dq, dk, dv, bias;
   TensorMap statistics;  ///< Has a row for each tile. racecheck misreads a bulk copy without a map.
 };
 

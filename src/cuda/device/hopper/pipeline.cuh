@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device/hopper/params.h"
+#include "cuda/device/ptx/cluster.cuh"
 #include "cuda/device/ptx/tma.cuh"
 
 namespace ioattn::cuda::hopper {
@@ -27,6 +28,7 @@ class Cursor {
   IOATTN_DEVICE explicit Cursor(Ring<kStages>& ring) : ring_(&ring) {}
 
   [[nodiscard]] IOATTN_DEVICE u32 stage() const { return kStages == 1 ? 0 : count_ % kStages; }
+  [[nodiscard]] IOATTN_DEVICE u32 lap() const { return count_ / kStages % 2; }
   [[nodiscard]] IOATTN_DEVICE ptx::Barrier& full() const { return ring_->full[stage()]; }
   [[nodiscard]] IOATTN_DEVICE ptx::Barrier& free() const { return ring_->free[stage()]; }
 
@@ -39,6 +41,9 @@ class Cursor {
     full().wait(lap());
     return stage();
   }
+
+  /// Zero, as grids have one axis, but the compiler must assume that every advance() changes it.
+  [[nodiscard]] IOATTN_DEVICE u32 changing_zero() const { return count_ & (gridDim.y - 1); }
 
   /// The same place in another ring.
   [[nodiscard]] IOATTN_DEVICE Cursor in(Ring<kStages>& ring) const {
@@ -65,8 +70,6 @@ class Cursor {
   }
 
  private:
-  [[nodiscard]] IOATTN_DEVICE u32 lap() const { return count_ / kStages % 2; }
-
   Ring<kStages>* ring_;
   u32 count_ = 0;
 };
@@ -93,21 +96,28 @@ class Turns {
 
 /// Runs load(warp) in one thread of each of the first group's warps, and compute(warp) in the
 /// `kGroups` groups that follow, which get nearly all the registers. Both count warps from zero.
-template <int kGroups, class Shared, class Load, class Compute>
+template <int kGroups, bool kPaired = false, class Shared, class Load, class Compute>
 IOATTN_DEVICE void run_roles(Shared& shared, Load load, Compute compute) {
   static_assert(sizeof(Shared) <= kSharedBytes);
   if (threadIdx.x == 0) {
     shared.init();
     ptx::fence_shared_for_async();
   }
-  ptx::sync_block();
+  kPaired ? ptx::sync_pair() : ptx::sync_block();
+  ptx::await_earlier_kernel();
+  const auto leave = [] {
+    if constexpr (kPaired) ptx::sync_pair();  // Each block must outlive the other's last signal.
+  };
   const int warp = ptx::warp();
   if (warp < kGroupWarps) {
     ptx::shrink_registers<kGroups == 2 ? 24 : 32>();
-    if (ptx::elect()) load(warp);
+    if (!ptx::elect()) return;
+    load(warp);
+    leave();
   } else {
     ptx::grow_registers<kGroups == 2 ? 240 : 160>();
     compute(warp - kGroupWarps);
+    leave();
   }
 }
 

@@ -13,17 +13,18 @@ struct alignas(16) Job : cuda::Job {
 
 /// A job is drawn up to this many steps ahead. To draw earlier would commit a block to work that
 /// another could start sooner.
-inline constexpr int kLookahead = 4;
+inline constexpr int kLookahead = 2;
 
-/// Each pass extends Job in its own way.
-template <class Job>
+/// Each pass extends Job in its own way. In a pair of blocks, the first draws for both.
+template <class Job, bool kPaired = false>
 class JobQueue {
  public:
   static constexpr int kStages = 4;
 
   IOATTN_DEVICE void init(int reading_threads) {
     ring_.init(1, reading_threads);
-    running_out_.init(1);
+    running_out_.init(kPaired ? 2 : 1);
+    told_.init(1);
   }
 
   /// Draws tiles until none is left. Each becomes plan(place), is published, and is passed to
@@ -33,9 +34,7 @@ class JobQueue {
                               int heavy, Plan plan, Start start) {
     Cursor cursor(ring_);
     for (u32 drawn = 0;; ++drawn) {
-      const int index = schedule.counter != nullptr
-                            ? ptx::fetch_and_add(schedule.counter, 1)
-                            : static_cast<int>(blockIdx.x + drawn * gridDim.x);
+      const int index = follows() ? hear(drawn) : draw(schedule, drawn);
       Job& job = jobs_[cursor.wait_free()];
       const rules::Tiling::Place place = schedule.tiling.at(sequences, index, heavy);
       job.sequence = place.sequence;
@@ -46,12 +45,14 @@ class JobQueue {
       cursor.advance();
       if (place.rank < 0) return;
       start(job);
-      running_out_.wait(drawn % 2);
+      if (!follows()) running_out_.wait(drawn % 2);
     }
   }
 
   /// One loader calls this once for each job, with kLookahead steps to go.
-  IOATTN_DEVICE void ask_for_next() { running_out_.arrive(); }
+  IOATTN_DEVICE void ask_for_next() {
+    follows() ? ptx::arrive_at_partner(running_out_) : running_out_.arrive();
+  }
 
   /// A job stays in shared memory, rather than in scarce registers, until its readers release it.
   class Reader {
@@ -75,9 +76,28 @@ class JobQueue {
   }
 
  private:
+  static IOATTN_DEVICE bool follows() { return kPaired && ptx::rank_in_pair() == 1; }
+
+  IOATTN_DEVICE int draw(const Schedule& schedule, u32 drawn) {
+    // Without a counter blocks move up a place each round, so that none gets only short tiles.
+    const u32 in_rotation = drawn * gridDim.x + (blockIdx.x + drawn) % gridDim.x;
+    const int index = schedule.counter != nullptr ? ptx::fetch_and_add(schedule.counter, 1)
+                                                  : static_cast<int>(in_rotation);
+    if constexpr (kPaired) ptx::send_to_partner(index_, index, told_);
+    return index;
+  }
+
+  IOATTN_DEVICE int hear(u32 drawn) {
+    told_.arrive_expecting(sizeof index_);
+    told_.wait(drawn % 2);
+    return index_;
+  }
+
   Job jobs_[kStages];
   Ring<kStages> ring_;
   ptx::Barrier running_out_;
+  ptx::Barrier told_;
+  int index_;
 };
 
 }  // namespace ioattn::cuda::hopper

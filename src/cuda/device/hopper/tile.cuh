@@ -16,6 +16,12 @@ struct Operand {
 
   ptx::Descriptor start;
 
+  /// The same operand. The compiler would keep all the descriptors of one that a loop does not
+  /// change, run out of uniform registers, and slow every product by up to a quarter.
+  [[nodiscard]] IOATTN_DEVICE Operand afresh(u32 changing_zero) const {
+    return {{start.low + changing_zero}};
+  }
+
   /// The part for inner indices from 16 * i on.
   [[nodiscard]] IOATTN_DEVICE ptx::Descriptor block(int i) const {
     return start + (kDown ? i * 16 * kRowBytes : i / 4 * kPanelBytes + i % 4 * 32);
@@ -53,11 +59,14 @@ struct alignas(1024) SharedTile {
   /// Starts to load `kUsed` columns from `first` on, and arrives on `done` for them and
   /// `more_bytes`.
   template <int kUsed = kColumns>
-  IOATTN_DEVICE void load(Origin origin, ptx::Barrier& done, u32 more_bytes = 0, int first = 0) {
+  IOATTN_DEVICE void load(Origin origin, ptx::Barrier& done,
+                          ptx::Eviction eviction = ptx::Eviction::normal(), u32 more_bytes = 0,
+                          int first = 0) {
     constexpr int kUsedPanels = ceil_div(kUsed, kPanelColumns);
     done.arrive_expecting(kUsedPanels * kPanelBytes + more_bytes);
     IOATTN_UNROLL for (int panel = 0; panel < kUsedPanels; ++panel) {
-      ptx::load_box(address(panel), origin.map, origin.corner(first + panel * kPanelColumns), done);
+      ptx::load_box(address(panel), origin.map, origin.corner(first + panel * kPanelColumns), done,
+                    eviction);
     }
   }
 
@@ -75,13 +84,14 @@ struct alignas(1024) SharedTile {
   }
 };
 
-/// Asks for a tile in the L2 cache, ahead of its load.
-template <int kColumns>
-IOATTN_DEVICE void prefetch(Origin origin) {
-  IOATTN_UNROLL for (int column = 0; column < kColumns; column += kPanelColumns) {
-    ptx::prefetch_box(origin.map, origin.corner(column));
-  }
-}
+/// `kCount` tiles, which may be none.
+template <class Tile, int kCount>
+struct Tiles {
+  Tile at[kCount];
+};
+
+template <class Tile>
+struct Tiles<Tile, 0> {};
 
 template <int kColumns>
 IOATTN_DEVICE void pin(Accumulator<kColumns>& tile) {
@@ -117,8 +127,8 @@ IOATTN_DEVICE void start_product(Accumulator<kColumns>& result, Left&& left, Rig
 
 /// Waits for all but the latest `kPending` products. Name the registers that the finished ones
 /// used: they may be touched only from here on.
-template <int kPending, class... Tiles>
-IOATTN_DEVICE void finish_products(Tiles&... tiles) {
+template <int kPending, class... Used>
+IOATTN_DEVICE void finish_products(Used&... tiles) {
   ptx::wait_products<kPending>();
   (pin(tiles), ...);
 }

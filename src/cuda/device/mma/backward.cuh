@@ -169,7 +169,7 @@ class BackwardBlock : BackwardLoader<kOps, kTile, kOrdered> {
 
     // A turn is the number of the last tile of keys that has added, plus 1.
     const int index = Loader::index_of(step);
-    const DqTurn turn = DqTurn::of(p_.query_tiles, index, Loader::slice() * kTile.warps + warp_);
+    const DqTurn turn = {p_.query_tiles.turn_of(index, Loader::slice() * kTile.warps + warp_)};
     const int predecessor = kOrdered ? Loader::predecessor(step) : 0;
     if constexpr (kOrdered) turn.wait_for(predecessor + 1);
     for_each_band<kTile.dq_bands()>([&](int band) {

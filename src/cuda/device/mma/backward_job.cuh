@@ -112,7 +112,7 @@ class BackwardLoader {
 
   const BackwardParams& p_;
   BackwardJob job_;
-  BackwardJobs<kOps.features, kTile.queries, kTile.keys, kOrdered> jobs_;
+  BackwardJobs<kOps.features, kTile.queries, kTile.keys> jobs_;
 };
 
 }  // namespace ioattn::cuda::mma

@@ -62,6 +62,15 @@ IOATTN_DEVICE float max(float a, float b) {
   return y;
 }
 
+/// The larger, if `a` is not negative. It compares them as integers, which Hopper does three at a
+/// time. A cast in C++ would make the compiler keep copies of both types.
+IOATTN_DEVICE float max_of_bits(float a, float b) {
+  asm("{.reg .s32 a, b; mov.b32 a, %0; mov.b32 b, %1; max.s32 a, a, b; mov.b32 %0, a;}"
+      : "+f"(a)
+      : "f"(b));
+  return a;
+}
+
 /// Only `a` may be a NaN.
 IOATTN_DEVICE float min_keeping_nan(float a, float b) {
   float y = b < a ? b : a;

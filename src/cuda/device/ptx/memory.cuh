@@ -60,6 +60,23 @@ IOATTN_DEVICE void load_read_only(const void* address, u32 (&words)[4]) {
                : "l"(address));
 }
 
+/// From global memory that other blocks have written.
+IOATTN_DEVICE Float4 load_fresh(const Float4* address) {
+  Float4 x;
+  asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(x.values[0]), "=f"(x.values[1]), "=f"(x.values[2]), "=f"(x.values[3])
+               : "l"(address)
+               : "memory");
+  return x;
+}
+
+inline constexpr int kLineBytes = 128;
+
+/// The L2 cache drops the line without writing it to memory, which leaves it undefined.
+IOATTN_DEVICE void discard_line(void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 IOATTN_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

@@ -1,0 +1,92 @@
+#include "cuda/hopper/division.h"
+
+#include <cmath>
+
+#include "cuda/hopper/tiles.h"
+#include "cuda/tiling.h"
+
+namespace ioattn::cuda::hopper {
+namespace {
+
+// Times count steps, which take about as long whatever the tile.
+constexpr double kJobOverhead = 1;
+constexpr double kShareOverhead = 1;  // To write a share of dK and dV, and to read it again.
+constexpr double kLaunchOverhead = 2;
+constexpr double kHandover = 2;  // From one job's product to the next one's sight of the sums.
+/// A relay saves a job about 3.5 steps, and its signals slow every step by about 3%.
+constexpr double kLongestRelay = 96;
+/// Unequal jobs start at intervals. Past this one, a tile of queries leaves the L2 cache before the
+/// next job reads it, and a step takes longer by this factor.
+constexpr double kCachedInterval = 1.5;
+constexpr double kUncached = 1.08;
+
+/// The steps of a job that has one query head. Packed sequences are taken to be equally long.
+struct Steps {
+  double most;
+  double mean;
+};
+
+Steps steps_of(const Problem& problem, const BackwardTile& tile) {
+  const rules::Sequences& all = problem.sequences;
+  const int count = all.packed() ? greater(all.count, 1) : 1;
+  const rules::Visibility one =
+      all.positions.visibility(ceil_div(problem.queries, count), ceil_div(problem.keys, count));
+  const auto from_key = [&](int key) {
+    const rules::Span queries = one.queries_of_any({key, key + BackwardTile::kJobKeys});
+    return static_cast<double>(greater(rules::tiles_of(queries, tile.queries).size(), 1));
+  };
+  const double first = from_key(0);
+  const double middle = from_key(one.keys / 2);
+  const double last = from_key(one.keys - 1);
+  return {.most = greater(greater(first, middle), last), .mean = (first + 2 * middle + last) / 4};
+}
+
+/// With few KV heads, a job for each tile of keys would leave most of the GPU idle.
+int best_shares(const Problem& problem, const Steps& steps, double jobs, int blocks) {
+  const auto time = [&](int shares) {
+    const double heads = static_cast<double>(problem.group()) / shares;
+    const double overhead = kJobOverhead + (shares > 1 ? kShareOverhead : 0);
+    const double job = steps.mean * heads + overhead;
+    const double waves = jobs * shares / blocks;
+    const double slowing = job / blocks > kCachedInterval ? kUncached : 1;
+    const double all = job * (has_equal_tiles(problem) ? std::ceil(waves) : waves * slowing);
+    return greater(all, steps.most * heads + overhead) + (shares > 1 ? kLaunchOverhead : 0);
+  };
+  // Shares take memory, so they must gain something.
+  constexpr double kWorthwhile = 0.95;
+  int best = 1;
+  for (int shares = 2; shares <= lesser(problem.group(), blocks); ++shares) {
+    if (problem.group() % shares == 0 && time(shares) < kWorthwhile * time(best)) best = shares;
+  }
+  return best;
+}
+
+}  // namespace
+
+Division divide_backward(const Problem& problem, int blocks) {
+  const BackwardTile tile = backward_kernel(problem).tile;
+  const Steps steps = steps_of(problem, tile);
+  const double jobs =
+      static_cast<double>(most_tiles(problem, problem.keys, BackwardTile::kJobKeys)) *
+      problem.batch * problem.kv_heads;
+  const int shares = best_shares(problem, steps, jobs, blocks);
+
+  // Where a mask can make one job far longer than the rest, they must not wait for it.
+  const bool regular =
+      !problem.block_mask.on() && (!problem.mask.on() || problem.mask.row_stride == 0);
+  // Equal jobs that all start at once reach each tile together, and would queue there.
+  const bool in_step = has_equal_tiles(problem) && jobs * shares <= blocks;
+  Division division = {
+      .shares = shares,
+      .relayed = regular && (problem.deterministic || (steps.mean <= kLongestRelay && !in_step)),
+      // Interleaving more heads would cost more in the L2 cache than an even end gains.
+      .blocks = regular ? ceil_div(blocks, 4) : blocks};
+  if (division.relayed || problem.deterministic) {
+    // With other heads' jobs in between, a job starts a handover after the one that it waits for.
+    const double job = steps.mean * problem.group() / shares + kJobOverhead;
+    division.abreast = greater(static_cast<int>(kHandover * blocks / job), 1);
+  }
+  return division;
+}
+
+}  // namespace ioattn::cuda::hopper

@@ -1,0 +1,66 @@
+// What the Hopper family chooses for a call on 132 multiprocessors. tests/python/test_schedules.py
+// runs calls of these sizes, and counts on these choices.
+#include "compile.h"
+#include "cuda/hopper/division.h"
+#include "cuda/hopper/tiles.h"
+
+namespace ioattn::cuda::hopper {
+namespace {
+
+constexpr int kBlocks = 132;
+
+void causal(Problem& p) { p.sequences.positions = rules::Positions::of(true, 0, -1, 0); }
+void deterministic(Problem& p) { p.deterministic = true; }
+
+Problem call(int batch, int length, int heads, int kv_heads,
+             const std::vector<Option>& options = {}, int dim = 64) {
+  Problem problem = problem_of(DType::bfloat16, length, dim, dim, options);
+  problem.batch = problem.sequences.count = batch;
+  problem.heads = heads;
+  problem.kv_heads = kv_heads;
+  return problem;
+}
+
+int groups_of(const Problem& problem) { return forward_kernel(problem, kBlocks).tile.groups; }
+Division division_of(const Problem& problem) { return divide_backward(problem, kBlocks); }
+
+TEST(HopperRules, ThreeGroupsOnlyWhereTheyFillTheGpuAsWell) {
+  EXPECT_EQ(groups_of(call(11, 400, 12, 4)), 3);
+  EXPECT_EQ(groups_of(call(2, 2300, 12, 4, {causal})), 3);
+  EXPECT_EQ(groups_of(call(1, 1500, 12, 12)), 3);  // One wave in place of two.
+  EXPECT_EQ(groups_of(call(1, 4096, 2, 2)), 2);
+  EXPECT_EQ(groups_of(call(1, 4096, 2, 2, {causal})), 2);
+  EXPECT_EQ(groups_of(call(1, 4096, 8, 8)), 2);  // Two waves either way.
+}
+
+TEST(HopperRules, JobsShareAGroupWhenKvHeadsAreFew) {
+  EXPECT_EQ(division_of(call(1, 700, 12, 1)).shares, 12);
+  EXPECT_EQ(division_of(call(1, 2048, 32, 1, {}, 128)).shares, 8);
+  EXPECT_EQ(division_of(call(8, 2048, 32, 8, {causal}, 128)).shares, 1);
+  EXPECT_EQ(division_of(call(1, 128, 4, 4)).shares, 1);
+}
+
+TEST(HopperRules, SharesDivideTheGroupAndHeadsAreAbreast) {
+  for (const int group : {1, 2, 7, 12, 71, 1000}) {
+    for (const int length : {1, 129, 5000, 1'000'000}) {
+      for (const auto& options : {std::vector<Option>{}, {causal}, {window, deterministic}}) {
+        const Division division = division_of(call(1, length, 2 * group, 2, options));
+        ASSERT_EQ(group % division.shares, 0);
+        ASSERT_GE(division.abreast, 1);
+        ASSERT_GE(division.blocks, 1);
+      }
+    }
+  }
+}
+
+TEST(HopperRules, NoRelayWhereAJobCouldHoldUpTheRest) {
+  EXPECT_TRUE(division_of(call(11, 400, 12, 4)).relayed);
+  EXPECT_TRUE(division_of(call(11, 400, 12, 4, {padding_mask})).relayed);
+  EXPECT_FALSE(division_of(call(11, 400, 12, 4, {mask})).relayed);
+  EXPECT_FALSE(division_of(call(11, 400, 12, 4, {block_mask, deterministic})).relayed);
+  EXPECT_FALSE(division_of(call(1, 1024, 4, 4)).relayed);
+  EXPECT_TRUE(division_of(call(1, 1024, 4, 4, {deterministic})).relayed);
+}
+
+}  // namespace
+}  // namespace ioattn::cuda::hopper

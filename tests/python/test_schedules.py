@@ -1,0 +1,81 @@
+"""Calls large enough that a GPU divides them differently. hopper_rules_test.cpp pins the choices."""
+
+import pytest
+import torch
+
+from accuracy import assert_identical, check
+from cases import case
+from harness import TILE_DIMS, Shape, random_inputs, run
+
+pytestmark = pytest.mark.gpu
+
+MANY_JOBS = Shape(batch=11, queries=400, keys=400, heads=12, kv_heads=4)
+LONG = Shape(batch=2, queries=2300, keys=2300, heads=12, kv_heads=4)
+ONE_KV_HEAD = Shape(batch=1, queries=700, keys=700, heads=12, kv_heads=1)
+WIDTHS = [{"dim": dim, "v_dim": v_dim} for dim, v_dim in TILE_DIMS]
+
+
+@pytest.mark.usefixtures("much_memory")
+@pytest.mark.parametrize("features", ["", "padded", "packed", "dropout", "bias", "alibi-sinks"])
+@pytest.mark.parametrize(("shape", "causal"), [(MANY_JOBS, False), (LONG, True)], ids=str)
+def test_three_groups(shape, causal, features):
+    inputs, options = case(features, shape, "cuda")
+    check(inputs, causal=causal, **options)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("features", ["", "padded", "packed", "window"])
+@pytest.mark.parametrize("dims", WIDTHS, ids=str)
+@pytest.mark.parametrize("shape", [MANY_JOBS, ONE_KV_HEAD], ids=str)
+def test_jobs_that_join_their_gradients(shape, dims, features, deterministic, causal):
+    inputs, options = case(features, shape._replace(**dims), "cuda")
+    check(inputs, causal=causal, deterministic=deterministic, **options)
+
+
+@pytest.mark.parametrize("dims", WIDTHS, ids=str)
+def test_a_relay_gives_zero_to_queries_that_no_job_visits(dims):
+    inputs = random_inputs(MANY_JOBS._replace(**dims), "cuda")
+    first_keys = torch.arange(0, 440, 40, device="cuda").view(-1, 1, 1, 1)
+    left_padding = torch.arange(400, device="cuda") >= first_keys
+    assert not check(inputs, causal=True, mask=left_padding).dq[-1].any()
+    assert not check(inputs, causal=True, anchor=-300).dq[:, :300].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("rise", [2, 5.4, 5.7, 30])
+@pytest.mark.parametrize("level", [-40, 0, 700])
+def test_scores_that_rise_by_about_what_a_stale_maximum_allows(level, rise, dim, dtype):
+    """Tiles of 128 keys go last to first, and a weight may reach 2^8 = e^5.55."""
+    inputs = random_inputs(MANY_JOBS._replace(dim=dim), "cuda", dtype)
+    inputs.q[..., 0] = dim**0.5
+    inputs.k[..., 0] = level + rise * (3 - torch.arange(400, device="cuda") // 128)[:, None]
+    check(inputs, centred=True)
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+def test_graph_of_calls_that_draw_their_jobs(dim):
+    inputs = random_inputs(MANY_JOBS._replace(dim=dim), "cuda")
+    expected = run(inputs, causal=True, deterministic=True)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = run(inputs, causal=True, deterministic=True)
+    for _ in range(3):
+        graph.replay()
+        assert_identical(results, expected)
+
+
+def test_a_sequences_bits_do_not_depend_on_the_number_of_groups():
+    inputs = random_inputs(MANY_JOBS, "cuda")
+    alone = run(inputs.map(lambda tensor: tensor[:1]))
+    together = run(inputs)
+    assert_identical(alone[:2], (together.out[:1], together.lse[:1]))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_rows_bits_do_not_depend_on_other_queries(dim):
+    inputs = random_inputs(MANY_JOBS._replace(dim=dim), "cuda")
+    before = run(inputs)
+    inputs.q[:, 1::2] *= 20
+    after = run(inputs)
+    assert_identical(*((x.out[:, ::2], x.lse[..., ::2]) for x in (after, before)))
