@@ -1,4 +1,4 @@
-"""Calls large enough that a GPU divides them differently. hopper_rules_test.cpp pins the choices."""
+"""Calls so large that a GPU divides them differently. hopper_rules_test.cpp pins the choices."""
 
 import pytest
 import torch

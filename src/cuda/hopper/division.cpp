@@ -13,7 +13,10 @@ constexpr double kJobOverhead = 1;
 constexpr double kShareOverhead = 1;  // To write a share of dK and dV, and to read it again.
 constexpr double kLaunchOverhead = 2;
 constexpr double kHandover = 2;  // From one job's product to the next one's sight of the sums.
-/// A relay saves a job about 3.5 steps, and its signals slow every step by about 3%.
+/// Long, unequal jobs start in bursts, which holds up those that add in order.
+constexpr double kLongJob = 48;
+constexpr double kHandoverInBursts = 4.5;
+/// A relay saves a job about 3.5 steps, and its signals slow every step by 2 to 3%.
 constexpr double kLongestRelay = 96;
 /// Unequal jobs start at intervals. Past this one, a tile of queries leaves the L2 cache before the
 /// next job reads it, and a step takes longer by this factor.
@@ -84,7 +87,9 @@ Division divide_backward(const Problem& problem, int blocks) {
   if (division.relayed || problem.deterministic) {
     // With other heads' jobs in between, a job starts a handover after the one that it waits for.
     const double job = steps.mean * problem.group() / shares + kJobOverhead;
-    division.abreast = greater(static_cast<int>(kHandover * blocks / job), 1);
+    const bool bursts = problem.deterministic && !has_equal_tiles(problem) && steps.mean > kLongJob;
+    const double handover = bursts ? kHandoverInBursts : kHandover;
+    division.abreast = greater(static_cast<int>(handover * blocks / job), 1);
   }
   return division;
 }

@@ -118,11 +118,12 @@ struct BackwardLoader {
     if (tiles.turns == nullptr) return {.index = index};
     const int earlier = jobs().earlier_key_tiles(job, head, tile).count();
     const bool relayed = kOn.block_mask == 0 && tiles.relayed;  // Known early, it saves registers.
-    const bool closes = relayed && earlier + 1 == jobs().key_tiles(job, head, tile).count();
+    const int later = relayed ? jobs().key_tiles(job, head, tile).count() - earlier - 1 : -1;
     return {.index = index,
-            .turn = tiles.ordered || closes ? earlier : lesser(earlier, 1),
+            .turn = tiles.ordered || later == 0 ? earlier : lesser(earlier, 1),
+            .urgent = tiles.ordered || earlier == 0 || later <= 2,
             .opens = relayed && earlier == 0,
-            .closes = closes};
+            .closes = later == 0};
   }
 
   IOATTN_DEVICE void load_step(const Job& job, const QueryNote& note,

@@ -26,10 +26,11 @@ IOATTN_DEVICE int first_key_of(const Job& job, int rank = block_rank<kTile>()) {
 
 /// A step's part in the sum for its tile of dQ.
 struct alignas(16) DqNote {
-  int index;   ///< In QueryTiles.
-  int turn;    ///< How many key tiles must have added first.
-  int opens;   ///< It stores, as there are no sums yet.
-  int closes;  ///< It completes the sums, and writes dQ.
+  int index;     ///< In QueryTiles.
+  int turn;      ///< How many key tiles must have added first.
+  short urgent;  ///< Another job may soon wait for it.
+  short opens;   ///< It stores, as there are no sums yet.
+  int closes;    ///< It completes the sums, and writes dQ.
 };
 
 /// Travels with a tile of Q, so that the computing warps need not know which tiles are visited.

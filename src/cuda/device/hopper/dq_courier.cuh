@@ -43,22 +43,24 @@ class DqCourier {
         q.release_thread();
         // The last step's addition is still under way, which gives time for one look ahead.
         bool ready = take_turn(note);
-        pass_turn();
+        if (due_) pass_turns();
         while (!ready) ready = take_turn(note);
         deliver(note);
       }
-      pass_turn();
+      if (held_ != kNone) pass_turns();
     });
   }
 
  private:
-  [[nodiscard]] IOATTN_DEVICE int* turn(const DqNote& note) const {
-    return tiles_.turn_of(note.index, part_.number());
+  static constexpr int kNone = -1;
+
+  [[nodiscard]] IOATTN_DEVICE int* turn(int index) const {
+    return tiles_.turn_of(index, part_.number());
   }
 
   /// If it has come.
   IOATTN_DEVICE bool take_turn(const DqNote& note) const {
-    if (note.turn > 0 && ptx::load_acquire(turn(note)) < note.turn) return false;
+    if (note.turn > 0 && ptx::load_acquire(turn(note.index)) < note.turn) return false;
     if (note.closes != 0) {
       shared_.turn_rings[part_.group].full[0].arrive();
     } else if (note.turn > 0) {
@@ -67,12 +69,19 @@ class DqCourier {
     return true;
   }
 
-  IOATTN_DEVICE void pass_turn() {
-    if (held_ == nullptr) return;
+  /// The fence goes to every slice of the L2 cache, so two steps share one unless they are urgent.
+  IOATTN_DEVICE void pass_turns() {
     ptx::wait_stores_written();
     ptx::fence_global_for_async();
-    ptx::add_release(held_, 1);
-    held_ = nullptr;
+    if (held_before_ == kNone) {
+      ptx::add_release(turn(held_), 1);
+    } else {
+      ptx::release_to_gpu();
+      ptx::atomic_add(turn(held_before_), 1);
+      ptx::atomic_add(turn(held_), 1);
+    }
+    held_ = held_before_ = kNone;
+    due_ = false;
   }
 
   IOATTN_DEVICE void deliver(const DqNote& note) {
@@ -81,8 +90,12 @@ class DqCourier {
       if (note.closes == 0) send(note, parcel);
       outboxes_.release_thread();
     }
-    if (note.closes == 0 && tiles_.turns != nullptr) held_ = turn(note);
-    if (note.closes != 0 && note.opens != 0) *turn(note) = 1;  // For the finishing kernel.
+    if (note.closes == 0 && tiles_.turns != nullptr) {
+      due_ = note.urgent != 0 || held_ != kNone;
+      held_before_ = held_;
+      held_ = note.index;
+    }
+    if (note.closes != 0 && note.opens != 0) *turn(note.index) = 1;  // For the finishing kernel.
   }
 
   IOATTN_DEVICE void send(const DqNote& note, int parcel) {
@@ -104,7 +117,10 @@ class DqCourier {
   BackwardShared<kOps, kTile>& shared_;
   DqPart<kTile> part_;
   Cursor<1> outboxes_;
-  int* held_ = nullptr;
+  // The tiles whose turns are yet to be passed on.
+  int held_ = kNone;
+  int held_before_ = kNone;
+  bool due_ = false;
 };
 
 }  // namespace ioattn::cuda::hopper

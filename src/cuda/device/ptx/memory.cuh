@@ -98,6 +98,10 @@ IOATTN_DEVICE void atomic_add(float* sum, float x) {
   asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(sum), "f"(x) : "memory");
 }
 
+IOATTN_DEVICE void atomic_add(int* count, int x) {
+  asm volatile("red.relaxed.gpu.global.add.s32 [%0], %1;" ::"l"(count), "r"(x) : "memory");
+}
+
 /// From sm_90 on.
 IOATTN_DEVICE void atomic_add(Float4* sum, const Float4& x) {
   asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sum),
@@ -110,6 +114,9 @@ IOATTN_DEVICE int load_acquire(const int* flag) {
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
   return value;
 }
+
+/// Makes a release of each atomic that follows.
+IOATTN_DEVICE void release_to_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 IOATTN_DEVICE void add_release(int* flag, int amount) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(flag), "r"(amount) : "memory");
