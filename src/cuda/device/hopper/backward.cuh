@@ -10,8 +10,8 @@
 // and two blocks share the job, as dQ's sums over only 64 keys would be too many for the L2 cache.
 #pragma once
 
-#include "cuda/device/gradient.cuh"
 #include "cuda/device/hopper/backward_load.cuh"
+#include "cuda/device/hopper/backward_scores.cuh"
 #include "cuda/device/hopper/dq_adder.cuh"
 
 namespace ioattn::cuda::hopper {
@@ -31,9 +31,7 @@ class BackwardWarp {
         q_(shared.q_ring),
         dout_(shared.dout_ring),
         exchange_(shared.exchange, shared.exchange_barriers),
-        bias_(shared.bias_rings[group()]) {
-    if constexpr (kDropout) seed_ = uniform_key(p.dropout);
-  }
+        step_(p, shared, group(), group_query()) {}
 
   IOATTN_DEVICE void run() {
     for (int steps; (steps = ptx::broadcast(jobs_.wait().steps)) >= 0; jobs_.release()) {
@@ -50,13 +48,9 @@ class BackwardWarp {
 
  private:
   static constexpr Element kElement = kOps.element;
-  static constexpr Features kOn = kOps.features;
-  static constexpr bool kDropout = kOn.dropout != 0;
+  static constexpr bool kDropout = kOps.features.dropout != 0;
   static constexpr bool kOwnKeys = !kTile.paired();
   static constexpr int kQueries = kOwnKeys ? kTile.queries : kTile.queries / 2;
-  // Under the products a read of shared memory is slow. Wider tiles and options lack the registers.
-  static constexpr bool kEarlyLses =
-      kQueries <= 64 && !kDropout && !kOn.adds_to_scores() && kOn.softcap == 0;
   using QueryCursor = Cursor<kTile.query_stages>;
 
   [[nodiscard]] IOATTN_DEVICE int group() const { return warp_ / kGroupWarps; }
@@ -173,26 +167,18 @@ class BackwardWarp {
   }
 
   IOATTN_DEVICE void start_scores(const QueryCursor& q) {
-    multiply<kOps.dim>(scores_, shared_.k[k_.stage()].rows(group_key()),
+    multiply<kOps.dim>(step_.scores, shared_.k[k_.stage()].rows(group_key()),
                        shared_.q[q.wait_full()].rows(group_query()), false);
   }
 
   IOATTN_DEVICE void start_dp(const QueryCursor& q) {
-    // Read any later, these hold up the product's instructions, which costs 2% at dim 64.
-    masks_ = shared_.notes[q.stage()].masks;
-    huge_ = shared_.statistics[q.stage()].huge;
-    if constexpr (kEarlyLses) gradient_of(q).read_lses(lses_);
+    step_.look_ahead(q.stage());
     const auto& dout = shared_.dout[dout_.wait_full()];
-    multiply<kOps.v_dim>(dp_, shared_.v.rows(group_key()), dout.rows(group_query()), false);
+    multiply<kOps.v_dim>(step_.dp, shared_.v.rows(group_key()), dout.rows(group_query()), false);
   }
 
   IOATTN_DEVICE void draw_dropout(const QueryCursor& q) {
-    if constexpr (kDropout) kept_.draw(p_.dropout, seed_, tile_of(shared_.notes[q.wait_full()]));
-  }
-
-  [[nodiscard]] IOATTN_DEVICE auto gradient_of(const QueryCursor& q) const {
-    return ScoreGradient<kOps, kQueries, kTile.queries>{shared_.statistics[q.stage()],
-                                                        group_query()};
+    if constexpr (kDropout) step_.draw_dropout(tile_of(shared_.notes[q.wait_full()]));
   }
 
   [[nodiscard]] IOATTN_DEVICE WarpTile<true> tile_of(const QueryNote& note) const {
@@ -200,40 +186,14 @@ class BackwardWarp {
     return {job.sequence, note.head, note.query + group_query(), first_key(job)};
   }
 
-  /// From S and dP to P and dS.
+  /// From S and dP to P and dS, rounded, and on to the other groups.
   IOATTN_DEVICE void differentiate(bool last) {
-    const QueryNote& note = shared_.notes[q_.stage()];
-    const ScoreChanges<kElement, kOn, true> changes(p_.scores, p_.sequences.positions,
-                                                    tile_of(note));
-    const bool masked = ptx::any_lane(masks_ != 0);
-    const bool huge = ptx::any_lane(huge_ != 0);
-    const auto gradient = gradient_of(q_);
-    const auto finish_dp = [&] {
-      finish_products<0>(dp_);
+    const auto tile = [&] { return tile_of(shared_.notes[q_.stage()]); };
+    step_.differentiate(q_.stage(), tile, warp_, [&] {
       if (last) v_.release();
-    };
-
-    finish_products<1>(scores_);
-    if constexpr (kOn.softcap != 0) {
-      changes.squash(scores_);
-      finish_dp();
-      gradient.pass_cap(scores_, dp_, kept_);
-    }
-    add_to_scores<kTile.holds_bias != 0, true>(scores_, changes, shared_.bias, bias_, warp_);
-    gradient.subtract_lse(
-        scores_, p_, huge, [&] { return note.dq.index; }, kEarlyLses ? lses_ : nullptr);
-    if (masked)
-      find_visible<kOn, kQueries>(p_.by_key, tile_of(note), note.masks).hide_others(scores_);
-    gradient.exponentiate(scores_);
-    if constexpr (kOn.softcap == 0) finish_dp();
-    gradient.finish(scores_, dp_, kept_);
-    publish();
-  }
-
-  /// Rounds P and dS, and hands the other group what it needs of them.
-  IOATTN_DEVICE void publish() {
-    weights_ = scores_.template pack<kElement>();
-    ds_ = dp_.template pack<kElement>();
+    });
+    weights_ = step_.scores.template pack<kElement>();
+    ds_ = step_.dp.template pack<kElement>();
     exchange_.write(weights_, ds_, warp_key(), group_query());
   }
 
@@ -296,15 +256,8 @@ class BackwardWarp {
   QueryCursor q_;
   Cursor<kTile.dout_stages> dout_;
   Exchange<kTile> exchange_;
-  Cursor<1> bias_;
 
-  float lses_[kQueries / 4];
-  int masks_;
-  int huge_;
-  rules::DropoutKey seed_;
-  Kept<kQueries, true> kept_;
-  Accumulator<kQueries> scores_;
-  Accumulator<kQueries> dp_;
+  StepScores<kOps, kTile, kQueries> step_;
   Packed<kQueries> weights_;
   Packed<kQueries> ds_;
   Accumulator<kPanelColumns> dq_;
