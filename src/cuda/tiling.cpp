@@ -61,6 +61,10 @@ bool has_equal_tiles(const Problem& problem) {
          !problem.block_mask.on() && !problem.mask.on();
 }
 
+bool has_irregular_mask(const Problem& problem) {
+  return problem.block_mask.on() || (problem.mask.on() && problem.mask.row_stride != 0);
+}
+
 void pack_tiles(const Problem& problem, const rules::Tiling& queries, const rules::Tiling& keys,
                 int* counter, const Queue& queue) {
   const PackParams params = {

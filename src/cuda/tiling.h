@@ -27,6 +27,9 @@ rules::Tiling take_balanced_tiling(const Problem& problem, Side side, int tile_s
 /// Whether all tiles are known to cost the same.
 bool has_equal_tiles(const Problem& problem);
 
+/// Whether a mask can hide different keys from different queries, and so make tiles very unequal.
+bool has_irregular_mask(const Problem& problem);
+
 /// Fills in the lists of packed sequences. `keys` may be empty. Zeroes `counter` unless it is null.
 void pack_tiles(const Problem& problem, const rules::Tiling& queries, const rules::Tiling& keys,
                 int* counter, const Queue& queue);

@@ -9,19 +9,8 @@ import pytest
 import torch
 
 from accuracy import assert_accurate
-from harness import (
-    Inputs,
-    Shape,
-    differentiate,
-    learned_among,
-    random_inputs,
-    results_with,
-)
-from ioattn.distributed import (
-    ring_attention,
-    shard,
-    ulysses_attention,
-)
+from harness import Inputs, Shape, differentiate, learned_among, random_inputs, results_with
+from ioattn.distributed import ring_attention, shard, ulysses_attention
 from ioattn.distributed._layout import Layout
 
 BOTH = [ring_attention, ulysses_attention]

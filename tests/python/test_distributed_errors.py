@@ -9,16 +9,8 @@ import torch.distributed as dist
 
 import ioattn
 from distributed_harness import BOTH, each_method, small
-from harness import (
-    padding,
-)
-from ioattn.distributed import (
-    gather,
-    positions,
-    ring_attention,
-    shard,
-    ulysses_attention,
-)
+from harness import padding
+from ioattn.distributed import gather, positions, ring_attention, shard, ulysses_attention
 from ranks import SECONDS
 
 pytestmark = pytest.mark.timeout(2 * SECONDS)

@@ -75,8 +75,7 @@ Division divide_backward(const Problem& problem, int blocks) {
   const int shares = best_shares(problem, steps, jobs, blocks);
 
   // Where a mask can make one job far longer than the rest, they must not wait for it.
-  const bool regular =
-      !problem.block_mask.on() && (!problem.mask.on() || problem.mask.row_stride == 0);
+  const bool regular = !has_irregular_mask(problem);
   // Equal jobs that all start at once reach each tile together, and would queue there.
   const bool in_step = has_equal_tiles(problem) && jobs * shares <= blocks;
   Division division = {

@@ -29,14 +29,12 @@ double forward_time(const Problem& problem, int length, int groups, int blocks) 
 /// Up to dim 64 the softmax takes as long as the products, so a third group fills gaps. Its taller
 /// tiles waste more than that gains where the visible keys change from row to row, but are few.
 bool suits_three_groups(const Problem& problem, int blocks) {
-  const bool mask_varies = problem.mask.on() && problem.mask.row_stride != 0;
   // Three groups have room for a 16-bit bias, and registers for little beside it.
   const bool bias_fits =
       !problem.changes.bias.on() ||
       (held_bias(problem, 64) == 2 && !problem.mask.on() && !problem.changes.slopes.on());
   // Under a softcap the unit for tanh and exp is the limit, and two groups keep it as busy.
-  if (problem.block_mask.on() || mask_varies || !bias_fits || problem.changes.softcap != 0)
-    return false;
+  if (has_irregular_mask(problem) || !bias_fits || problem.changes.softcap != 0) return false;
   const rules::Sequences& sequences = problem.sequences;
   const rules::Visibility widest = sequences.widest();
   const int length = problem.queries / (sequences.packed() ? greater(sequences.count, 1) : 1);
