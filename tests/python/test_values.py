@@ -88,6 +88,16 @@ def test_very_large_scores(device, dtype, causal, scale):
     assert_accurate(forward, inputs, causal=causal, scale=scale, centred=True)
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_one_huge_lse_among_ordinary_ones(device, dtype, causal, dim):
+    """A GPU treats that row's tile in another way than the tiles before and after it."""
+    inputs = random_inputs(Shape(batch=1, queries=600, keys=640, dim=dim), device, dtype)
+    inputs.k[..., 0] = 32
+    inputs.q[..., 0] = 0
+    inputs.q[:, 300, :, 0] = 256
+    check(inputs, causal=causal, scale=0.125, centred=True)
+
+
 @pytest.mark.parametrize("step", [0.25, -0.25])
 def test_maximum_that_moves_with_every_tile(device, dtype, causal, step):
     inputs = random_inputs(Shape(batch=1, queries=150, keys=700), device, dtype)

@@ -51,10 +51,16 @@ struct ScoreGradient {
     } else if (huge) {
       exactly(p.query_tiles.lse_rests + i64{index()} * kTileQueries);
     } else {
-      scores.for_each([&](float& x, int, int c) {
-        x = ptx::fma(x, p.scores.rate, lses != nullptr ? -lses[c] : -of_query(statistics.lse, c));
-      });
+      subtract_offsets(scores, p.scores.rate, statistics.lse, lses);
     }
+  }
+
+  /// Each score times `rate`, less its query's offset, which `own` may already hold.
+  IOATTN_DEVICE void subtract_offsets(Tile& scores, float rate, const float* offsets,
+                                      const float* own = nullptr) const {
+    scores.for_each([&](float& x, int, int c) {
+      x = ptx::fma(x, rate, own != nullptr ? -own[c] : -of_query(offsets, c));
+    });
   }
 
   static IOATTN_DEVICE void exponentiate(Tile& exponents) {

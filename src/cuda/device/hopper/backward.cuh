@@ -51,6 +51,8 @@ class BackwardWarp {
   static constexpr bool kDropout = kOps.features.dropout != 0;
   static constexpr bool kOwnKeys = !kTile.paired();
   static constexpr int kQueries = kOwnKeys ? kTile.queries : kTile.queries / 2;
+  // After S, dQ waits less for the other group's dS. That pays only where dS takes longest.
+  static constexpr bool kDqLast = lse_timing(kOps.features, kTile) == LseTiming::late;
   using QueryCursor = Cursor<kTile.query_stages>;
 
   [[nodiscard]] IOATTN_DEVICE int group() const { return warp_ / kGroupWarps; }
@@ -87,15 +89,16 @@ class BackwardWarp {
     start_dp(q_);
     turns_.pass();
     draw_dropout(q_);
-    differentiate(steps == 1);
+    differentiate();
     IOATTN_NO_UNROLL for (int left = steps - 1; left > 0; --left) {
       if constexpr (kOwnKeys) {
         step_in_turn();
       } else {
         step_together();
       }
-      differentiate(left == 1);
+      differentiate();
     }
+    v_.release();
     last_step();
   }
 
@@ -106,13 +109,21 @@ class BackwardWarp {
     turns_.take();
     start_dv();
     start_dk();
-    start_dq();
-    finish_dv<2>();
-    finish_dk<1>();
-    start_scores(q_);
-    turns_.pass();
+    if constexpr (kDqLast) {
+      finish_dv<1>();
+      start_scores(q_.next());
+      start_dq();
+      turns_.pass();
+      finish_dk<2>();
+    } else {
+      start_dq();
+      finish_dv<2>();
+      finish_dk<1>();
+      start_scores(q_);
+      turns_.pass();
+    }
     draw_dropout(q_);
-    finish_products<1>(dq_);
+    finish_products<kDqLast ? 0 : 1>(dq_);
     exchange_.release();
     add_dq<0>(note);
     start_dp(q_);  // Only now are there registers for it.
@@ -121,8 +132,7 @@ class BackwardWarp {
   /// The same for groups that share their keys, and so need each other's P and dS for everything.
   IOATTN_DEVICE void step_together() {
     const QueryNote note = shared_.notes[q_.stage()];
-    QueryCursor next = q_;
-    next.advance();
+    const QueryCursor next = q_.next();
     exchange_.gather(warp_);
     start_dv();
     start_dk();
@@ -187,11 +197,9 @@ class BackwardWarp {
   }
 
   /// From S and dP to P and dS, rounded, and on to the other groups.
-  IOATTN_DEVICE void differentiate(bool last) {
+  IOATTN_DEVICE void differentiate() {
     const auto tile = [&] { return tile_of(shared_.notes[q_.stage()]); };
-    step_.differentiate(q_.stage(), tile, warp_, [&] {
-      if (last) v_.release();
-    });
+    step_.differentiate(q_.stage(), tile, warp_);
     weights_ = step_.scores.template pack<kElement>();
     ds_ = step_.dp.template pack<kElement>();
     exchange_.write(weights_, ds_, warp_key(), group_query());

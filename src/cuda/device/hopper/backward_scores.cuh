@@ -31,39 +31,48 @@ class StepScores {
   }
 
   /// While S and dP are the last products under way. tile() gives their place, which is seldom
-  /// needed. Calls after_dp() once the second has ended.
-  template <class Place, class AfterDp>
-  IOATTN_DEVICE void differentiate(u32 stage, Place tile, int warp, AfterDp after_dp) {
-    const QueryNote& note = shared_.notes[stage];
+  /// needed.
+  template <class Place>
+  IOATTN_DEVICE void differentiate(u32 stage, Place tile, int warp) {
     const ScoreChanges<kOps.element, kOn, true> changes(p_.scores, p_.sequences.positions, tile());
-    const bool masked = ptx::any_lane(masks_ != 0);
-    const bool huge = ptx::any_lane(huge_ != 0);
     const auto gradient = gradient_of(stage);
-    const auto finish_dp = [&] {
-      finish_products<0>(dp);
-      after_dp();
-    };
 
     finish_products<1>(scores);
     if constexpr (kOn.softcap != 0) {
       changes.squash(scores);
-      finish_dp();
+      finish_products<0>(dp);
       gradient.pass_cap(scores, dp, kept_);
     }
     add_to_scores<kTile.holds_bias != 0, true>(scores, changes, shared_.bias, bias_, warp);
-    const auto index = [&] { return note.dq.index; };
-    gradient.subtract_lse(scores, p_, huge, index, kEarlyLses ? lses_ : nullptr);
-    if (masked) find_visible<kOn, kQueries>(p_.by_key, tile(), note.masks).hide_others(scores);
+    if constexpr (kLateLses) {
+      // After the last branch, the subtraction runs in the gaps between the exponentials. A tile
+      // that needs more has it done before, and then subtracts zeros.
+      const bool plain = !ptx::any_lane((masks_ | huge_) != 0);
+      if (!plain) find_exponents(stage, tile);
+      gradient.subtract_offsets(scores, plain ? p_.scores.rate : 1,
+                                plain ? shared_.statistics[stage].lse : shared_.zeros);
+    } else {
+      find_exponents(stage, tile);
+    }
     gradient.exponentiate(scores);
-    if constexpr (kOn.softcap == 0) finish_dp();
+    if constexpr (kOn.softcap == 0) finish_products<0>(dp);
     gradient.finish(scores, dp, kept_);
   }
 
  private:
   static constexpr Features kOn = kOps.features;
-  // Wider tiles, and most options, leave no registers for them.
-  static constexpr bool kEarlyLses =
-      kQueries <= 64 && kOn.dropout == 0 && !kOn.adds_to_scores() && kOn.softcap == 0;
+  static constexpr bool kEarlyLses = lse_timing(kOn, kTile) == LseTiming::early;
+  static constexpr bool kLateLses = lse_timing(kOn, kTile) == LseTiming::late;
+
+  template <class Place>
+  IOATTN_DEVICE void find_exponents(u32 stage, Place tile) {
+    const QueryNote& note = shared_.notes[stage];
+    const bool masked = ptx::any_lane(masks_ != 0);
+    const bool huge = ptx::any_lane(huge_ != 0);
+    const auto index = [&] { return note.dq.index; };
+    gradient_of(stage).subtract_lse(scores, p_, huge, index, kEarlyLses ? lses_ : nullptr);
+    if (masked) find_visible<kOn, kQueries>(p_.by_key, tile(), note.masks).hide_others(scores);
+  }
 
   [[nodiscard]] IOATTN_DEVICE auto gradient_of(u32 stage) const {
     return ScoreGradient<kOps, kQueries, kTile.queries>{shared_.statistics[stage], first_query_};

@@ -41,6 +41,16 @@ struct alignas(16) QueryNote {
   DqNote dq;
 };
 
+/// When a warp reads its queries' LSEs: before dP starts, once S has ended, or among the
+/// exponentials. The first and the last take registers, which most options need.
+enum class LseTiming : char { early, between, late };
+
+IOATTN_RULE LseTiming lse_timing(Features on, BackwardTile tile) {
+  if (on.dropout != 0 || on.adds_to_scores()) return LseTiming::between;
+  if (tile.queries > 64) return LseTiming::late;
+  return on.softcap != 0 ? LseTiming::between : LseTiming::early;
+}
+
 template <Operands kOps, BackwardTile kTile>
 struct BackwardShared {
   static_assert(kTile.holds_bias == 0 || !kTile.paired());
@@ -60,6 +70,7 @@ struct BackwardShared {
       partners_k;
   Statistics<kOps.element, kTile.queries> statistics[kTile.query_stages];
   QueryNote notes[kTile.query_stages];
+  alignas(16) float zeros[lse_timing(kOps.features, kTile) == LseTiming::late ? kTile.queries : 1];
   Ring<kTile.key_stages> k_ring;
   Ring<1> v_ring;
   Ring<kTile.query_stages> q_ring;
@@ -71,6 +82,7 @@ struct BackwardShared {
   Queue queue;
 
   IOATTN_DEVICE void init() {
+    for (float& zero : zeros) zero = 0;
     k_ring.init(kTile.blocks(), kTile.kWarps);
     v_ring.init(1, kTile.kWarps);
     q_ring.init(1, 32 * kTile.kWarps + kTile.kGroups);

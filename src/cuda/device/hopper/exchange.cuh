@@ -24,7 +24,8 @@ struct ExchangeBarriers {
 template <BackwardTile kTile>
 using ExchangeTiles = SharedTile<kTile.keys(), kTile.queries>[kTile.paired() ? 3 : 2];
 
-/// For a computing warp.
+/// For a computing warp. With two stages it need not wait for a free one: it has gathered the step
+/// before, which each warp wrote only once its products had read the stage.
 template <BackwardTile kTile>
 class Exchange {
  public:
@@ -37,7 +38,7 @@ class Exchange {
   template <int kQueries>
   IOATTN_DEVICE void write(const Packed<kQueries>& own_weights, const Packed<kQueries>& own_ds,
                            int key, int query) const {
-    cursor_.wait_free();
+    if constexpr (kTile.paired()) cursor_.wait_free();
     ds().write(own_ds, key, query);
     if constexpr (kTile.paired()) weights().write(own_weights, key, query);
     ptx::sync_warp();
@@ -63,8 +64,10 @@ class Exchange {
   IOATTN_DEVICE void release() {
     if constexpr (kTile.paired()) {
       if (ptx::elect()) ptx::arrive_at_partner(cursor_.free());
+      cursor_.release();
+    } else {
+      cursor_.advance();
     }
-    cursor_.release();
   }
 
  private:

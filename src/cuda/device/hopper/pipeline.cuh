@@ -52,6 +52,12 @@ class Cursor {
     return cursor;
   }
 
+  [[nodiscard]] IOATTN_DEVICE Cursor next() const {
+    Cursor cursor = *this;
+    cursor.advance();
+    return cursor;
+  }
+
   IOATTN_DEVICE void advance() {
     ++count_;
     if ((kStages & (kStages - 1)) != 0 && count_ == 2 * kStages) count_ = 0;
