@@ -8,11 +8,11 @@
 namespace ioattn::cuda {
 namespace {
 
-QueryTiles take_query_tiles(const Problem& problem, const Geometry& tile, bool relayed,
+QueryTiles take_query_tiles(const Problem& problem, const Geometry& tile, const Division& division,
                             Arena& arena) {
   const rules::Tiling tiling = take_tiling(problem, Side::queries, tile.queries, arena);
   const i64 count = tiling.order.size();
-  const bool in_turns = problem.deterministic || relayed;
+  const bool in_turns = problem.deterministic || division.relayed;
   return {.statistics =
               arena.take<char>(count * statistics_bytes(element_of(problem.dtype), tile.queries)),
           .lse_rests = arena.take<float>(count * tile.queries),
@@ -20,7 +20,8 @@ QueryTiles take_query_tiles(const Problem& problem, const Geometry& tile, bool r
           .turns = in_turns ? arena.take<int>(count * tile.dq_adders) : nullptr,
           .turns_each = tile.dq_adders,
           .ordered = problem.deterministic,
-          .relayed = relayed,
+          .relayed = division.relayed,
+          .hurried = division.hurried,
           .tiling = tiling};
 }
 
@@ -93,7 +94,7 @@ BackwardPlan::BackwardPlan(const BackwardCall& call, const Gpu& gpu, const Targe
       take_balanced_tiling(divided, Side::keys, geometry.keys, division.blocks, arena),
       arena.take<int>(1)};
   params_.schedule.tiling.order.set_abreast(division.abreast);
-  params_.query_tiles = take_query_tiles(problem_, geometry, division.relayed, arena);
+  params_.query_tiles = take_query_tiles(problem_, geometry, division, arena);
   params_.by_key = take_masks(problem_, Side::keys, arena);
 
   const rules::Broadcast& dbias = call.dbias;

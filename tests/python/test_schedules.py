@@ -12,6 +12,7 @@ pytestmark = pytest.mark.gpu
 MANY_JOBS = Shape(batch=11, queries=400, keys=400, heads=12, kv_heads=4)
 LONG = Shape(batch=2, queries=2300, keys=2300, heads=12, kv_heads=4)
 ONE_KV_HEAD = Shape(batch=1, queries=700, keys=700, heads=12, kv_heads=1)
+LONG_JOBS = Shape(batch=1, queries=13_000, keys=1100, heads=16)
 WIDTHS = [{"dim": dim, "v_dim": v_dim} for dim, v_dim in TILE_DIMS]
 
 
@@ -30,6 +31,16 @@ def test_three_groups(shape, causal, features):
 def test_jobs_that_join_their_gradients(shape, dims, features, deterministic, causal):
     inputs, options = case(features, shape._replace(**dims), "cuda")
     check(inputs, causal=causal, deterministic=deterministic, **options)
+
+
+@pytest.mark.usefixtures("much_memory")
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_long_jobs_that_add_in_order(dim, causal):
+    inputs = random_inputs(LONG_JOBS._replace(dim=dim), "cuda")
+    options = {"causal": causal, "anchor": "start", "deterministic": True}
+    expected = check(inputs, **options)
+    for _ in range(3):
+        assert_identical(run(inputs, **options), expected)
 
 
 @pytest.mark.parametrize("dims", WIDTHS, ids=str)

@@ -73,6 +73,7 @@ struct QueryTiles {
   bool ordered;  ///< Each key tile adds after the one before.
   /// The first key tile stores, and the last one writes dQ itself. Hopper only; see dq_courier.cuh.
   bool relayed;
+  bool hurried;  ///< Every step passes its turn on at once. Hopper only.
   rules::Tiling tiling;
 
   template <Element kElement, int kQueries>

@@ -88,7 +88,12 @@ Division divide_backward(const Problem& problem, int blocks) {
     const double job = steps.mean * problem.group() / shares + kJobOverhead;
     const bool bursts = problem.deterministic && !has_equal_tiles(problem) && steps.mean > kLongJob;
     const double handover = bursts ? kHandoverInBursts : kHandover;
-    division.abreast = greater(static_cast<int>(handover * blocks / job), 1);
+    const double abreast = handover * blocks / job;
+    // A fence for every two steps doubles the handover. Long jobs gain, given heads to fill it.
+    const double heads = static_cast<double>(problem.batch) * problem.kv_heads * shares;
+    const bool patient = division.relayed && steps.mean > kLongestRelay && 2 * abreast <= heads;
+    division.hurried = problem.deterministic && !patient;
+    division.abreast = greater(static_cast<int>(patient ? 2 * abreast : abreast), 1);
   }
   return division;
 }

@@ -9,6 +9,7 @@ namespace ioattn::cuda {
 struct Division {
   int shares = 1;        ///< See CommonBackward.
   bool relayed = false;  ///< See QueryTiles.
+  bool hurried = false;  ///< See QueryTiles.
   int abreast = 1;       ///< See TileOrder.
   int blocks = 0;        ///< The order is to end evenly for this many.
 };

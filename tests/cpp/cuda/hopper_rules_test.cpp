@@ -10,6 +10,9 @@ namespace {
 constexpr int kBlocks = 132;
 
 void causal(Problem& p) { p.sequences.positions = rules::Positions::of(true, 0, -1, 0); }
+void causal_from_start(Problem& p) {
+  p.sequences.positions = rules::Positions::of(false, 0, -1, 0);
+}
 void deterministic(Problem& p) { p.deterministic = true; }
 
 Problem call(int batch, int length, int heads, int kv_heads,
@@ -60,6 +63,21 @@ TEST(HopperRules, NoRelayWhereAJobCouldHoldUpTheRest) {
   EXPECT_FALSE(division_of(call(11, 400, 12, 4, {block_mask, deterministic})).relayed);
   EXPECT_FALSE(division_of(call(1, 1024, 4, 4)).relayed);
   EXPECT_TRUE(division_of(call(1, 1024, 4, 4, {deterministic})).relayed);
+}
+
+TEST(HopperRules, OrderedStepsShareFencesOnlyInLongJobsOfEnoughHeads) {
+  const auto hurried = [](int queries, int heads, const std::vector<Option>& options) {
+    Problem problem = call(1, queries, heads, heads, options);
+    problem.keys = 1100;
+    return division_of(problem).hurried;
+  };
+  EXPECT_FALSE(hurried(13'000, 16, {deterministic}));
+  EXPECT_FALSE(hurried(13'000, 16, {causal_from_start, deterministic}));
+  EXPECT_TRUE(hurried(13'000, 16, {causal, deterministic}));  // Few queries see a key.
+  EXPECT_TRUE(hurried(13'000, 2, {deterministic}));
+  EXPECT_TRUE(hurried(2300, 16, {deterministic}));
+  EXPECT_TRUE(hurried(13'000, 16, {block_mask, deterministic}));
+  EXPECT_FALSE(hurried(2300, 16, {}));
 }
 
 }  // namespace

@@ -121,7 +121,7 @@ struct BackwardLoader {
     const int later = relayed ? jobs().key_tiles(job, head, tile).count() - earlier - 1 : -1;
     return {.index = index,
             .turn = tiles.ordered || later == 0 ? earlier : lesser(earlier, 1),
-            .urgent = tiles.ordered || earlier == 0 || later <= 2,
+            .urgent = tiles.hurried || earlier == 0 || later <= 2,
             .opens = relayed && earlier == 0,
             .closes = later == 0};
   }
