@@ -16,7 +16,8 @@ constexpr double kHandover = 2;  // From one job's product to the next one's sig
 /// Long, unequal jobs start in bursts, which holds up those that add in order.
 constexpr double kLongJob = 48;
 constexpr double kHandoverInBursts = 4.5;
-/// A relay saves a job about 3.5 steps, and its signals slow every step by 2 to 3%.
+/// A relay saves a job about 3.5 steps, and its signals slow every step by 2 to 3%. Longer jobs
+/// relay only to add in order, and then signal as seldom as they can.
 constexpr double kLongestRelay = 96;
 /// Unequal jobs start at intervals. Past this one, a tile of queries leaves the L2 cache before the
 /// next job reads it, and a step takes longer by this factor.

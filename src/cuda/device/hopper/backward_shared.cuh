@@ -42,7 +42,7 @@ struct alignas(16) QueryNote {
 };
 
 /// When a warp reads its queries' LSEs: before dP starts, once S has ended, or among the
-/// exponentials. The first and the last take registers, which most options need.
+/// exponentials. Most options leave no registers for the first or the last.
 enum class LseTiming : char { early, between, late };
 
 IOATTN_RULE LseTiming lse_timing(Features on, BackwardTile tile) {
