@@ -45,15 +45,19 @@ def test_accuracy(device, dtype, causal):
 
 
 def test_shapes_of_the_results(device):
-    q, k, v = (
-        x[0]
-        for x in packed_inputs(QUERIES, KEYS, device, heads=4, kv_heads=2, dim=192, v_dim=128)[:3]
-    )
-    offsets = packing(QUERIES, KEYS, device).values()
+    inputs = packed_inputs(QUERIES, KEYS, device, heads=4, kv_heads=2, dim=192, v_dim=128)
+    q, k, v = (x[0] for x in inputs[:3])
+    options = packing(QUERIES, KEYS, device)
+    offsets = options.values()
     out, lse = ioattn.attention_varlen(q, k, v, *offsets, return_lse=True)
     assert (out.shape, lse.shape) == ((len(q), 4, 128), (4, len(q)))
     assert out.is_contiguous()
-    assert torch.equal(ioattn.attention_varlen(q, k, v, *offsets), out)
+    alone = ioattn.attention_varlen(q, k, v, *offsets)
+    assert_accurate(Results(alone[None], None, None, None, None), inputs, **options)
+    # Without an LSE, the CPU gives sequences of few queries to another kernel.
+    lengths = torch.tensor(QUERIES)
+    same_kernel = (lengths > 8).repeat_interleave(lengths) | (device == "cuda")
+    assert torch.equal(alone[same_kernel], out[same_kernel])
 
 
 @pytest.mark.parametrize("anchor", ["start", 30, -65, 2**40])
