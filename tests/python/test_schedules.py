@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from accuracy import assert_identical, check
+from accuracy import assert_accurate, assert_identical, check
 from cases import case
-from harness import TILE_DIMS, Shape, random_inputs, run
+from harness import TILE_DIMS, Results, Shape, packing, padding, poisoned_memory, random_inputs, run
 
 pytestmark = pytest.mark.gpu
 
@@ -34,13 +34,42 @@ def test_jobs_that_join_their_gradients(shape, dims, features, deterministic, ca
 
 
 @pytest.mark.usefixtures("much_memory")
+@pytest.mark.parametrize("features", ["", "grouped", "padded", "window"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_long_jobs_that_add_in_order(dim, causal):
-    inputs = random_inputs(LONG_JOBS._replace(dim=dim), "cuda")
+def test_long_jobs_that_add_in_order(dim, features, causal):
+    shape = LONG_JOBS._replace(dim=dim, kv_heads=4 if features == "grouped" else None)
+    inputs = random_inputs(shape, "cuda")
     options = {"causal": causal, "anchor": "start", "deterministic": True}
+    if features == "padded":
+        options |= padding([900], "cuda")
+    if features == "window":  # The last queries see nothing of the first tiles of keys.
+        options["window"] = (12_500, 200)
     expected = check(inputs, **options)
     for _ in range(3):
         assert_identical(run(inputs, **options), expected)
+
+
+@pytest.mark.usefixtures("much_memory")
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_long_packed_jobs_that_add_in_order(dim, causal):
+    """The reference takes each sequence alone, as both at once would not fit the memory."""
+    queries, keys = [13_500, 12_500], [1100, 700]
+    shape = LONG_JOBS._replace(queries=sum(queries), keys=sum(keys), dim=dim)
+    inputs = random_inputs(shape, "cuda")
+    options = {"causal": causal, "anchor": "start", "deterministic": True}
+    offsets = packing(queries, keys, "cuda")
+    with poisoned_memory():
+        results = run(inputs, **options, **offsets)
+    for _ in range(3):
+        assert_identical(run(inputs, **options, **offsets), results)
+
+    q, dout, out, dq = (
+        x.split(queries, 1) for x in (inputs.q, inputs.dout, results.out, results.dq)
+    )
+    k, v, dk, dv = (x.split(keys, 1) for x in (inputs.k, inputs.v, results.dk, results.dv))
+    for n in range(len(queries)):
+        alone = inputs._replace(q=q[n], k=k[n], v=v[n], dout=dout[n])
+        assert_accurate(Results(out[n], None, dq[n], dk[n], dv[n]), alone, **options)
 
 
 @pytest.mark.parametrize("dims", WIDTHS, ids=str)

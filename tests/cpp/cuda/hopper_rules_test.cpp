@@ -10,10 +10,15 @@ namespace {
 constexpr int kBlocks = 132;
 
 void causal(Problem& p) { p.sequences.positions = rules::Positions::of(true, 0, -1, 0); }
-void causal_from_start(Problem& p) {
-  p.sequences.positions = rules::Positions::of(false, 0, -1, 0);
-}
 void deterministic(Problem& p) { p.deterministic = true; }
+void grouped(Problem& p) { p.kv_heads = p.heads / 4; }
+void padded(Problem& p) { p.sequences.key_counts.data = memory; }
+void two_packed(Problem& p) {
+  p.sequences.count = 2;
+  p.sequences.query_offsets.data = p.sequences.key_offsets.data = memory;
+  p.sequences.queries = p.queries = 26'000;
+  p.sequences.keys = p.keys = 1800;
+}
 
 Problem call(int batch, int length, int heads, int kv_heads,
              const std::vector<Option>& options = {}, int dim = 64) {
@@ -72,12 +77,31 @@ TEST(HopperRules, OrderedStepsShareFencesOnlyInLongJobsOfEnoughHeads) {
     return division_of(problem).hurried;
   };
   EXPECT_FALSE(hurried(13'000, 16, {deterministic}));
-  EXPECT_FALSE(hurried(13'000, 16, {causal_from_start, deterministic}));
   EXPECT_TRUE(hurried(13'000, 16, {causal, deterministic}));  // Few queries see a key.
   EXPECT_TRUE(hurried(13'000, 2, {deterministic}));
   EXPECT_TRUE(hurried(2300, 16, {deterministic}));
   EXPECT_TRUE(hurried(13'000, 16, {block_mask, deterministic}));
   EXPECT_FALSE(hurried(2300, 16, {}));
+}
+
+TEST(HopperRules, LongJobsShareFencesWithEachRegularOption) {
+  for (const int dim : {64, 128, 256}) {
+    for (const bool is_causal : {false, true}) {
+      const auto hurried = [&](const std::vector<Option>& options, int left = -1, int right = -1) {
+        Problem problem = call(1, 13'000, 16, 16, {deterministic}, dim);
+        problem.sequences.keys = problem.keys = 1100;
+        problem.sequences.positions = rules::Positions::of(false, 0, left, is_causal ? 0 : right);
+        for (const Option option : options) option(problem);
+        return division_of(problem).hurried;
+      };
+      SCOPED_TRACE(::testing::Message() << "dim " << dim << ", causal " << is_causal);
+      EXPECT_FALSE(hurried({}));
+      EXPECT_FALSE(hurried({grouped}));
+      EXPECT_FALSE(hurried({padded}));
+      EXPECT_FALSE(hurried({two_packed}));
+      EXPECT_FALSE(hurried({}, 12'500, 200));
+    }
+  }
 }
 
 }  // namespace
