@@ -65,6 +65,11 @@ def results_with(*tensors, **gradients):
     return kind(*tensors, *gradients.values())
 
 
+def with_tokens(results, queries, keys):
+    out, lse, dq, dk, dv = results
+    return Results(out[:, queries], lse[..., queries], dq[:, queries], dk[:, keys], dv[:, keys])
+
+
 def learned_among(options):
     return {
         name: options[name]

@@ -17,6 +17,7 @@ from harness import (
     random_inputs,
     random_mask,
     run,
+    with_tokens,
 )
 
 QUERIES = [70, 1, 0, 129, 200, 3]
@@ -26,11 +27,6 @@ KEYS = [70, 140, 9, 64, 257, 0]
 def packed_inputs(queries, keys, device, dtype=torch.bfloat16, *, spare=0, **shape):
     shape = Shape(1, sum(queries) + spare, sum(keys) + spare, **shape)
     return random_inputs(shape, device, dtype, dlse=True)
-
-
-def with_tokens(results, queries, keys):
-    out, lse, dq, dk, dv = results
-    return Results(out[:, queries], lse[..., queries], dq[:, queries], dk[:, keys], dv[:, keys])
 
 
 def assert_untouched(results):

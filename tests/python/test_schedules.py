@@ -1,11 +1,23 @@
 """Calls so large that a GPU divides them differently. hopper_rules_test.cpp pins the choices."""
 
+from itertools import pairwise, starmap
+
 import pytest
 import torch
 
 from accuracy import assert_accurate, assert_identical, check
 from cases import case
-from harness import TILE_DIMS, Results, Shape, packing, padding, poisoned_memory, random_inputs, run
+from harness import (
+    TILE_DIMS,
+    Inputs,
+    Shape,
+    packing,
+    padding,
+    poisoned_memory,
+    random_inputs,
+    run,
+    with_tokens,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -63,13 +75,11 @@ def test_long_packed_jobs_that_add_in_order(dim, causal):
     for _ in range(3):
         assert_identical(run(inputs, **options, **offsets), results)
 
-    q, dout, out, dq = (
-        x.split(queries, 1) for x in (inputs.q, inputs.dout, results.out, results.dq)
-    )
-    k, v, dk, dv = (x.split(keys, 1) for x in (inputs.k, inputs.v, results.dk, results.dv))
-    for n in range(len(queries)):
-        alone = inputs._replace(q=q[n], k=k[n], v=v[n], dout=dout[n])
-        assert_accurate(Results(out[n], None, dq[n], dk[n], dv[n]), alone, **options)
+    q, k, v, dout, _ = inputs
+    spans = (starmap(slice, pairwise(x.tolist())) for x in offsets.values())
+    for rows, columns in zip(*spans, strict=True):
+        alone = Inputs(q[:, rows], k[:, columns], v[:, columns], dout[:, rows])
+        assert_accurate(with_tokens(results, rows, columns), alone, **options)
 
 
 @pytest.mark.parametrize("dims", WIDTHS, ids=str)
