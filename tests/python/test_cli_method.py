@@ -1,5 +1,8 @@
 """The benchmark's method: what its check catches, and how it measures."""
 
+import gc
+import threading
+import time
 import warnings
 import weakref
 from dataclasses import replace
@@ -127,6 +130,46 @@ def test_peak_memory_counts_what_is_held_at_once(device):
         return {"a": allocate(1024), "b": allocate(2048)}
 
     assert peak_bytes(call, torch.device(device)) == 3072
+
+
+def test_peak_memory_is_not_lowered_by_the_garbage_collector(device):
+    allocate = partial(torch.empty, dtype=torch.uint8, device=device)
+    older = []
+    # The CPU's allocator reports the end only of blocks whose start it reported.
+    peak_bytes(lambda: older.append(allocate(1024)), torch.device(device))
+
+    def call():
+        cycle = [older.pop()]
+        cycle.append(cycle)
+        del cycle
+        enough_to_collect = [[] for _ in range(20 * gc.get_threshold()[0])]
+        return enough_to_collect, allocate(2048)
+
+    assert peak_bytes(call, torch.device(device)) == 2048
+    assert gc.isenabled()
+
+
+@pytest.mark.gpu
+def test_peak_memory_is_not_lowered_by_what_autograds_thread_frees_late():
+    allocate = partial(torch.empty, dtype=torch.uint8, device="cuda")
+    older, busy = [allocate(1024)], threading.Event()
+
+    def linger(_):
+        busy.set()
+        time.sleep(0.2)
+        older.clear()
+
+    nothing = -torch.empty(0, device="cuda", requires_grad=True)
+    nothing.register_hook(linger)
+    earlier_pass = threading.Thread(target=nothing.backward, args=[nothing.detach()])
+    earlier_pass.start()
+    assert busy.wait(60)
+
+    def call():
+        earlier_pass.join()
+        return allocate(2048)
+
+    assert peak_bytes(call, torch.device("cuda")) == 2048
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Turns an attention function into a call that runs one pass, and measures such a call."""
 
+import gc
 import os
 import time
 from collections.abc import Callable
@@ -77,12 +78,28 @@ def time_by_the_wall(call: Call, device: torch.device, calls: int) -> float:
 
 def peak_bytes(call: Call, device: torch.device) -> int:
     """The most memory that the call holds at once from PyTorch's allocator, results included."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        call()
-        return torch.cuda.max_memory_allocated(device) - before
+    # An older tensor that was freed during the call would lower the figure.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _peak_on_gpu(call, device) if device.type == "cuda" else _peak_on_cpu(call)
+    finally:
+        if collecting:
+            gc.enable()
 
+
+def _peak_on_gpu(call: Call, device: torch.device) -> int:
+    # Autograd's thread may still hold the last pass's gradients. An empty pass queues behind that.
+    nothing = torch.empty(0, device=device, requires_grad=True)
+    torch.autograd.grad(nothing, nothing, nothing)
+
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    call()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def _peak_on_cpu(call: Call) -> int:
     # Otherwise a CUDA build's profiler logs an error on a machine without a GPU.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
