@@ -132,6 +132,14 @@ Operand random_sinks(int heads, DType dtype) {
   return sinks;
 }
 
+void add_every_operand(Inputs& inputs) {
+  const Shape shape = scores_shape(inputs);
+  inputs.mask = random_mask(shape);
+  inputs.bias = random_bias(shape, inputs.dtype);
+  inputs.slopes = random_slopes(shape[0], shape[2]);
+  inputs.sinks = random_sinks(shape[2]);
+}
+
 Inputs with_unused_nan(Inputs inputs) {
   if (inputs.mask) spoil_unused(inputs.mask->values, inputs);
   if (inputs.bias) spoil_unused(inputs.bias->values, inputs);

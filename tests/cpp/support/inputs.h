@@ -58,6 +58,12 @@ Operand random_slopes(int batch, int heads, DType dtype = DType::float32);
 /// Near enough to a row's LSE to take a good share of its weight.
 Operand random_sinks(int heads, DType dtype = DType::float32);
 
+/// A mask, a bias, slopes and sinks.
+void add_every_operand(Inputs& inputs);
+
+inline constexpr Options kEveryOption = {
+    .causal = true, .dropout_p = 0.25, .window = {.left = 250}, .softcap = 2};
+
 /// With NaN in the padding, in packed tokens that belong to no sequence, and in what the mask and
 /// the bias hold outside the sequences.
 Inputs with_unused_nan(Inputs inputs);
