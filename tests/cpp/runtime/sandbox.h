@@ -93,9 +93,10 @@ class Sandbox : public ::testing::Test {
   /// once. It succeeds if they all pass.
   static ::testing::AssertionResult run_children(int count = 1) {
     const ::testing::TestInfo& test = *::testing::UnitTest::GetInstance()->current_test_info();
-    const std::string command = "exec /proc/" + std::to_string(getpid()) +
-                                "/exe --gtest_filter=" + test.test_suite_name() + "." +
-                                test.name() + " 2>&1";
+    // In its parent's shard, a child might be given no test.
+    const std::string command =
+        "unset GTEST_TOTAL_SHARDS GTEST_SHARD_INDEX; exec /proc/" + std::to_string(getpid()) +
+        "/exe --gtest_filter=" + test.test_suite_name() + "." + test.name() + " 2>&1";
     std::vector<FILE*> children(count);
     for (FILE*& child : children) child = popen(command.c_str(), "r");
     std::string failures;
