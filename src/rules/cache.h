@@ -1,6 +1,7 @@
 // A KV cache: which positions a sequence has, and the slots in which they lie.
 #pragma once
 
+#include "rules/broadcast.h"
 #include "rules/rotary.h"
 #include "rules/sequences.h"
 
@@ -31,8 +32,30 @@ struct Cache {
   /// The tensors hold this many. If they are packed, each sequence has as many as it has queries.
   int new_tokens = 0;
   Rotary rotary;
+  /// Bool. Its rows are a sequence's queries, and its columns are as many last keys, the *drafts*.
+  Broadcast draft_mask;
+  /// All sequences' first so many positions lie in the same slots. A tensor, if given, holds it.
+  int shared_prefix = 0;
+  Integers shared_prefix_tensor;
 
   [[nodiscard]] IOATTN_RULE bool paged() const { return page_size > 0; }
+
+  /// It is negative if a sequence has more queries than keys.
+  [[nodiscard]] static IOATTN_RULE int first_draft(const Sequence& sequence) {
+    return sequence.key_rows - sequence.visibility.queries;
+  }
+
+  /// There must be a draft mask, and the sequence must have the query and the key.
+  [[nodiscard]] IOATTN_FUNCTION bool draft_mask_shows(const Sequence& sequence, int query,
+                                                      int key) const {
+    const int draft = key - first_draft(sequence);
+    const auto* marks = static_cast<const unsigned char*>(draft_mask.data);
+    return draft < 0 || marks[draft_mask.offset(sequence.number, 0, query, draft)] != 0;
+  }
+
+  [[nodiscard]] IOATTN_FUNCTION i64 prefix_length() const {
+    return shared_prefix_tensor.given() ? shared_prefix_tensor[0] : shared_prefix;
+  }
 
   [[nodiscard]] IOATTN_FUNCTION int new_tokens_with(const Sequences& sequences,
                                                     Span queries) const {
@@ -69,6 +92,11 @@ struct Cache {
   }
 
  private:
+  [[nodiscard]] IOATTN_RULE bool covers_drafts(int count) const {
+    return !draft_mask.on() ||
+           min(draft_mask.rows_within(count), draft_mask.columns_within(count)) == count;
+  }
+
   [[nodiscard]] IOATTN_FUNCTION CachedSequence find(const Sequences& sequences, int i, int batch,
                                                     Span queries) const {
     CachedSequence found = {sequences.outside(queries, {})};
@@ -88,7 +116,8 @@ struct Cache {
     if (found.faulty()) return found;
     const int end = static_cast<int>(length) + added;
     const int first = static_cast<int>(min<i64>(start, end));
-    if (!sequences.covered(queries.size(), end - first)) found.fault = Fault::uncovered;
+    if (!sequences.covered(queries.size(), end - first) || !covers_drafts(queries.size()))
+      found.fault = Fault::uncovered;
     if (found.faulty()) return found;
     found.row = static_cast<int>(row);
     found.appended = {end - added, end};
