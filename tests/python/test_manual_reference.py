@@ -89,9 +89,13 @@ def test_python_arguments(function, page, heading, elsewhere):
 
 
 def test_cpp_options():
+    """Each field is one of Python's options, or the C++ page names it under its own heading."""
     body = re.search(r"struct Options \{(.*?)\n\};", HEADERS, re.S)[1]
-    shown = quoted_in_first_column(table("cpp.md", "Options"))
-    assert shown == re.findall(r"(\w+) = .*;", body)
+    fields = set(re.findall(r"(\w+) = .*;", body))
+    section = prose(DOCS / "cpp.md").partition("# Options\n")[2].partition("\n#")[0]
+    named = set(re.findall(r"`([a-z_]+)`", section))
+    assert named <= fields
+    assert fields <= named | set(quoted_in_first_column(table("python.md", "Options")))
 
 
 @pytest.mark.parametrize(
