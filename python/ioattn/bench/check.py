@@ -119,9 +119,9 @@ class _Sample:
         self.kv_heads = heads = inputs["k"].shape[2]
         group = query_heads // heads
         count = min(SAMPLE_SCORES[grad.device.type] // length**2, MOST_HEADS) // group
-        self.bias_heads = _sample(heads, count // batch) if "bias" in inputs else []
+        self.bias_heads = sample(heads, count // batch) if "bias" in inputs else []
         entries = [first + h for first in range(0, batch * heads, heads) for h in self.bias_heads]
-        chosen = torch.tensor(entries or _sample(batch * heads, count), device=grad.device)
+        chosen = torch.tensor(entries or sample(batch * heads, count), device=grad.device)
         self.batch, self.head = chosen // heads, chosen % heads
         self.options, self.inputs, self.grad = options, inputs, grad
 
@@ -238,7 +238,7 @@ def _cut(inputs: Tensors, rows: slice) -> Tensors:
     }
 
 
-def _sample(total: int, count: int) -> list[int]:
+def sample(total: int, count: int) -> list[int]:
     """Picks about `count` of range(total), always with the first and the last."""
     middle = range(1, total - 1)
     others = random.Random(0).sample(middle, min(len(middle), max(0, count - 2)))

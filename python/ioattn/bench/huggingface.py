@@ -5,6 +5,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import ioattn
@@ -31,6 +32,12 @@ def with_attention(name: str, model: Any) -> Any:
     other = copy.deepcopy(model, shared)
     other.set_attn_implementation(IMPLEMENTATIONS[name])
     return other
+
+
+def precise(model: Any, dtype: torch.dtype) -> tuple[Any, torch.dtype]:
+    """Returns a copy with eager attention and twice the bits of `dtype`, and the copy's dtype."""
+    wide = torch.float32 if dtype.itemsize == 2 else torch.float64
+    return with_attention("eager", copy.deepcopy(model).to(wide)), wide
 
 
 def loss_of(model: Any, **inputs: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ class LoRA(nn.Module):
         return torch.add(self.base(x), self.up(self.down(x)))
 
 
-def _llama(transformers: ModuleType, size: Size, dtype: torch.dtype) -> Any:
+def llama(transformers: ModuleType, size: Size, dtype: torch.dtype) -> Any:
     config = transformers.LlamaConfig(
         **size.as_config(),
         num_key_value_heads=size.heads // 4,
@@ -81,11 +81,11 @@ def _llama(transformers: ModuleType, size: Size, dtype: torch.dtype) -> Any:
 def _prompted(transformers: ModuleType, recipe: Recipe, dtype: torch.dtype) -> tuple[Any, Tensors]:
     mask = recipe.padding_mask().flip(1)
     inputs = {"input_ids": recipe.tokens() * mask, "attention_mask": mask}
-    return _llama(transformers, recipe.size, dtype), inputs
+    return llama(transformers, recipe.size, dtype), inputs
 
 
 def _lora(transformers: ModuleType, recipe: Recipe, dtype: torch.dtype) -> tuple[Any, Tensors]:
-    model, tokens = _llama(transformers, recipe.size, dtype), recipe.tokens()
+    model, tokens = llama(transformers, recipe.size, dtype), recipe.tokens()
     model.config.use_cache = False
     for layer in model.model.layers:
         for name in LORA_TARGETS:
@@ -133,21 +133,21 @@ def _whisper(transformers: ModuleType, recipe: Recipe, dtype: torch.dtype) -> tu
     }
 
 
-_LLAMA = Size(16, 32, 2048, 128256)  # Llama 3.2 1B has these sizes.
-_TINY = Size(2, 4, 64, 128)
+LLAMA = Size(16, 32, 2048, 128256)  # Llama 3.2 1B has these sizes.
+TINY = Size(2, 4, 64, 128)
 RECIPES = {
     "cuda": (
-        Recipe("generate", "Llama 1B", _prompted, _LLAMA, 8, 256),
-        Recipe("training", "Llama 1B with LoRA", _lora, _LLAMA, 2, 250),
+        Recipe("generate", "Llama 1B", _prompted, LLAMA, 8, 256),
+        Recipe("training", "Llama 1B with LoRA", _lora, LLAMA, 2, 250),
         Recipe("training", "ViT-B/16", _vit, Size(12, 12, 768, 1000), 32, 196),
         Recipe("training", "BERT-base", _bert, Size(12, 12, 768, 30522), 32, 128),
         Recipe("training", "Whisper-small", _whisper, Size(12, 12, 768, 51865), 2, 1500),
     ),
     "cpu": (
-        Recipe("generate", "tiny Llama", _prompted, _TINY, 3, 20),
-        Recipe("training", "tiny Llama with LoRA", _lora, _TINY, 2, 25),
-        Recipe("training", "tiny ViT", _vit, _TINY, 4, 16),
-        Recipe("training", "tiny BERT", _bert, _TINY, 4, 32),
-        Recipe("training", "tiny Whisper", _whisper, _TINY, 2, 90),
+        Recipe("generate", "tiny Llama", _prompted, TINY, 3, 20),
+        Recipe("training", "tiny Llama with LoRA", _lora, TINY, 2, 25),
+        Recipe("training", "tiny ViT", _vit, TINY, 4, 16),
+        Recipe("training", "tiny BERT", _bert, TINY, 4, 32),
+        Recipe("training", "tiny Whisper", _whisper, TINY, 2, 90),
     ),
 }

@@ -18,7 +18,13 @@ CONTIGUOUS = "contiguous"  #: This is ioattn on a contiguous cache.
 DEFAULT = "default"  #: This is ioattn without deterministic=True.
 BUILT_IN = "built-in"  #: This is ioattn with an option in place of a function.
 UNPREPARED = "unprepared"  #: This is ioattn with a mask function, and no block mask.
-OURS = ("ioattn", DENSE, KV_LENGTHS, CONTIGUOUS, DEFAULT, BUILT_IN, UNPREPARED)
+CAUSAL = "causal"  #: This is ioattn with causal=True in place of a draft mask.
+UNSHARED = "unshared"  #: This is ioattn without shared_prefix.
+UNQUANTISED = "unquantised"  #: This is ioattn on a cache of the queries' dtype.
+OURS = (
+    *("ioattn", DENSE, KV_LENGTHS, CONTIGUOUS, DEFAULT, BUILT_IN, UNPREPARED),
+    *(CAUSAL, UNSHARED, UNQUANTISED),
+)
 LESS_ACCURATE = "less accurate"  #: A peer with this status breaks the rule, but is timed.
 MS, US = "ms", "us"
 PER_MS = {MS: 1.0, US: 1e3}  #: A millisecond has this many of each unit of time.

@@ -28,6 +28,8 @@ def plan(suite: Suite, selection: Selection, command: Sequence[str]) -> Results:
     """Returns the suite's results, as yet without cells."""
     device, wanted = selection.device, selection.peers
     rate, work_per_unit = ("TFLOP/s", 1e12) if device.type == "cuda" else ("GFLOP/s", 1e9)
+    if suite.counts:
+        rate, work_per_unit = f"{suite.counts}/s", 1.0
     results = replace(
         machine.begin_run(device, command),
         title=suite.title,
@@ -68,7 +70,8 @@ def run(suite: Suite, selection: Selection, results: Results, path: Path) -> Non
             build = cache(partial(suite.build, case))
             names = ["ioattn", *(peer for peer in results.peers if suite.has_peer(peer, case))]
             peers = set(names).difference(OURS)
-            if device.type == "cpu":  # It is measured often, so that a busy moment cannot lower it.
+            if device.type == "cpu" and not suite.counts:
+                # It is measured often, so that a busy moment cannot lower it.
                 results.peak = max(results.peak, machine.cpu_peak(selection.dtype))
             for name in suite.passes_of(case, selection):
                 timing = suite.own_passes.get(name, suite.timing)

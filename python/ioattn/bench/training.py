@@ -32,6 +32,7 @@ class Step:
     check: Check
     device: torch.device
     resident_bytes: int = 0  #: The model holds this many between steps.
+    work: float = 0.0  #: One step does this much of what its suite counts.
 
     def bind(self, pass_name: str) -> Call:
         return self.call
@@ -40,7 +41,7 @@ class Step:
         return self.check(call())
 
     def new_outcome(self, pass_name: str) -> Outcome:
-        return Outcome()
+        return Outcome(work=self.work)
 
     def peak_bytes(self, pass_name: str) -> int:
         return self.resident_bytes + peak_bytes(self.call, self.device)

@@ -96,6 +96,8 @@ class Suite:
     passes: Sequence[str] = ("forward", "backward")
     versus: Sequence[str] = ()  #: The table shows the ratios to these, or else to the first peer.
     time_unit: str = ""  #: With MS or US, times are shown and compared in place of rates.
+    #: If an outcome's work counts these, such as "tokens", rates are in so many a second.
+    counts: str = ""
     timing: Timing = DEVICE_TIME
     #: These further passes, such as HOST, each time a forward call in a way of their own.
     own_passes: Mapping[str, Timing] = field(default_factory=dict)

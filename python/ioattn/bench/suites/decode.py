@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -14,13 +13,12 @@ from ioattn.bench.check import DecodeCheck
 from ioattn.bench.errors import UsageError
 from ioattn.bench.measure import Attention, Timing
 from ioattn.bench.results import CONTIGUOUS, US, Case
+from ioattn.bench.rotation import ROTATION, rotating
 from ioattn.bench.suites import Grid, Selection, Suite
 from ioattn.bench.workload import Implementation, Implementations, Problem, Workload
 
 GROUP = 4  # This many query heads share a KV head.
 PAGE = 16
-L2_MULTIPLE = 6
-MOST_COPIES = 512
 CALLS = 24  # A round has this many. Among a few short calls, the events' own cost would show.
 GPU_PEERS = ("cuDNN", "FA2", CONTIGUOUS)
 GRIDS = {
@@ -44,11 +42,6 @@ NOTES = (
     "Every peer reads a contiguous cache in the queries' dtype, and the peer called "
     f"{CONTIGUOUS} is ioattn itself.",
     "GB/s counts the bytes of the cache that ioattn reads.",
-)
-ROTATION = (
-    f"Each implementation rotates among copies of its cache, which come to at least "
-    f"{L2_MULTIPLE} times the L2 cache (or {MOST_COPIES} copies), so that it reads device memory. "
-    "Calls follow one another directly; from Hopper on, ioattn's may start under the one before."
 )
 
 
@@ -124,14 +117,9 @@ def implementations(problem: Problem, cache: str) -> Implementations:
 def _rotating(
     attend: Attention, q: Tensor, k: Tensor, v: Tensor, check: DecodeCheck, keys: int
 ) -> Implementation:
-    """Each call reads the next copy of k and v. No two implementations share a copy."""
     size = 2 * len(q) * keys * k[0, 0].nbytes
-    l2 = torch.cuda.get_device_properties(k.device).L2_cache_size if k.is_cuda else 1
-    count = min(math.ceil(L2_MULTIPLE * l2 / size), MOST_COPIES)
-    return Implementation(
-        Workload({"q": q}, q, check, 4 * q.numel() * keys, size),
-        lambda q, copies: attend(q, *next(copies)),
-        lambda: {"copies": cycle([(k.clone(), v.clone()) for _ in range(count)])},
+    return rotating(
+        Workload({"q": q}, q, check, 4 * q.numel() * keys, size), attend, lambda: (k, v)
     )
 
 

@@ -1,6 +1,5 @@
 """Times whole steps of transformers' models by the wall clock, with "ioattn" beside "sdpa"."""
 
-import copy
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from ioattn.bench import model_zoo
 from ioattn.bench.check import allowed_errors, apply_rule, require_finite
 from ioattn.bench.errors import UsageError
-from ioattn.bench.huggingface import load_transformers, loss_of, with_attention
+from ioattn.bench.huggingface import load_transformers, loss_of, precise, with_attention
 from ioattn.bench.measure import Tensors, Timing
 from ioattn.bench.results import MS, Case
 from ioattn.bench.suites import Grid, Selection, Suite
@@ -79,7 +78,7 @@ def _training(model: Any, inputs: Tensors, dtype: torch.dtype) -> dict[str, Step
         """Every step changes the weights, so each check computes its reference afresh."""
         found = evaluate(with_attention(name, model), dtype)
         require_finite(results | found)
-        exact = evaluate(*_precise(model, dtype))
+        exact = evaluate(*precise(model, dtype))
         unfused = evaluate(with_attention("eager", model), dtype)
         return apply_rule(found, exact, allowed_errors(unfused, exact, dtype))
 
@@ -110,7 +109,7 @@ def _generation(model: Any, inputs: Tensors, dtype: torch.dtype) -> dict[str, St
     def check(results: Tensors) -> dict[str, float]:
         """Rounding can change a greedy choice, so the reference follows the call's own tokens."""
         require_finite(results)
-        exact = logits_for(_precise(model, dtype)[0], results["tokens"])
+        exact = logits_for(precise(model, dtype)[0], results["tokens"])
         unfused = logits_for(with_attention("eager", model), results["tokens"])
         return apply_rule({"out": results["out"]}, exact, allowed_errors(unfused, exact, dtype))
 
@@ -118,9 +117,3 @@ def _generation(model: Any, inputs: Tensors, dtype: torch.dtype) -> dict[str, St
         name: Step(partial(generate, with_attention(name, model)), check, model.device)
         for name in ("ioattn", "SDPA")
     }
-
-
-def _precise(model: Any, dtype: torch.dtype) -> tuple[Any, torch.dtype]:
-    """Returns a copy with eager attention and twice the bits of `dtype`, and the copy's dtype."""
-    wide = torch.float32 if dtype.itemsize == 2 else torch.float64
-    return with_attention("eager", copy.deepcopy(model).to(wide)), wide
