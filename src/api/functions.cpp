@@ -18,16 +18,18 @@ void expect_at_most(std::size_t count, int most, const char* things) {
                               std::to_string(most) + " are allowed");
 }
 
-void expect_readable(const ConstTensor& tensor, Device device) {
+void expect_readable(const ConstTensor& tensor, const Problem& problem) {
   const auto reject = [&](const std::string& complaint) {
     throw std::invalid_argument("captures a tensor of shape " + to_string(tensor.shape) + " that " +
                                 complaint);
   };
-  if (tensor.device != device)
+  if (tensor.device != problem.device)
     reject("is on device " + to_string(tensor.device) + "; it must be on q's, " +
-           to_string(device));
+           to_string(problem.device));
   if (tensor.dtype == DType::float8_e4m3)
     reject("has dtype float8_e4m3, which is for caches alone");
+  if (tensor.dtype == DType::float64 && problem.dtype != DType::float64)
+    reject("has dtype float64, in which only a call on float64 inputs computes");
   if (std::ranges::any_of(tensor.shape, [](i64 extent) { return extent < 1; }))
     reject("has no element to read");
   if (strides_of(tensor).size() != tensor.shape.size())
@@ -70,7 +72,7 @@ std::shared_ptr<const program::BoundFunction> bind_function(const char* name,
                                     .integers = static_cast<int>(function.integers.size()),
                                     .reals = static_cast<int>(function.reals.size())};
     for (const ConstTensor& tensor : function.tensors) {
-      expect_readable(tensor, problem.device);
+      expect_readable(tensor, problem);
       const bool learned = !gradients.empty() && gradients[signature.tensors.size()].given();
       signature.tensors.push_back({tensor.dtype, static_cast<int>(tensor.shape.size()), learned});
     }

@@ -44,7 +44,7 @@ inline Function relative_table_function() {
 inline Function costly_score_function() {
   const ConstTensor gains = captured(DType::float32, {16});
   const ConstTensor terms = captured(DType::float16, {4096});
-  const ConstTensor pairs = captured(DType::float64, {9, 9});
+  const ConstTensor pairs = captured(DType::float32, {9, 9});
   const ConstTensor kinds = captured(DType::int32, {2, 4096});
   return score_function(
       [&](const Value& s, const Value& b, const Value& h, const Value& i, const Value& j) {
