@@ -193,6 +193,9 @@ typedef struct ioattn_cache_tensors {
   const ioattn_rotary* rotary;
   const ioattn_tensor* k_scale;
   const ioattn_tensor* v_scale;
+  const ioattn_tensor* draft_mask;
+  int64_t shared_prefix;
+  const ioattn_tensor* shared_prefix_tensor;
 } ioattn_cache_tensors;
 
 /// Each array has num_parts entries.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "ioattn/options.h"
 #include "ioattn/plan.h"
@@ -29,10 +30,10 @@ struct Rotary {
 /// With Options::cu_seqlens_q, q, out, lse, new_k and new_v are packed and have no batch axis.
 ///
 /// Lengths, rows, starts and pages are int32 or int64. On the CPU a bad one throws, as do a bad
-/// scale, an append that does not fit and two appends to one slot. On a GPU that takes
-/// IOATTN_CHECK=1. Without it, a sequence with a bad row or start, that does not fit, or that a
-/// mask does not cover, writes nothing and gets NaN. A bad page takes no token and gives NaN to the
-/// queries that read it.
+/// scale, an append that does not fit, two appends to one slot and a prefix that is not shared. On
+/// a GPU that takes IOATTN_CHECK=1. Without it, a sequence with a bad row or start, that does not
+/// fit, or that a mask does not cover, writes nothing and gets NaN. A bad page takes no token and
+/// gives NaN to the queries that read it. A prefix that is not shared gives unspecified results.
 struct CacheTensors {
   ConstTensor q = {};  ///< (batch, queries, heads, dim)
   /// (rows, capacity, kv_heads, dim), or with a page table (pages, page size, kv_heads, dim). It is
@@ -58,12 +59,23 @@ struct CacheTensors {
   /// (batch): each sequence's first position. Those before it are padding.
   ConstTensor cache_starts = {};
   Rotary rotary = {};  ///< Needs new_k.
-  /// For an 8-bit cache: float32, (kv_heads) or one value, positive. A stored number stands for
-  /// itself times the scale. An append divides by the scale and saturates, and so needs both
-  /// scales. Without an append they are 1 by default.
+  /// For an 8-bit cache: float32, (batch, kv_heads), (kv_heads) or one value, positive even for an
+  /// idle slot. A stored number stands for itself times the scale of the sequence that reads it. An
+  /// append divides by its sequence's scale and saturates, and so needs both scales. Without an
+  /// append they are 1 by default.
   ConstTensor k_scale = {};
   ConstTensor v_scale = {};
   Tensor max_scores = {};  ///< As in ForwardTensors.
+  /// Bool, broadcast to (batch, queries, queries). A query sees all keys before its sequence's last
+  /// `queries`, and of those the ones marked, as far as the other masks allow. With packed queries,
+  /// its last two axes are each 1 or cover the longest sequence, which uses their first entries.
+  ConstTensor draft_mask = {};
+  /// Promises that all sequences' first so many positions lie in the same slots, so that a GPU can
+  /// read them once. It changes only speed and rounding. Positions count from the row's start,
+  /// whatever cache_starts says. A sequence may be shorter than the prefix, or idle.
+  std::int64_t shared_prefix = 0;
+  /// The same as an int32 or int64 with no axes, in place of shared_prefix. Each run reads it anew.
+  ConstTensor shared_prefix_tensor = {};
 };
 
 Plan plan(const CacheTensors& tensors, const Options& options = {});

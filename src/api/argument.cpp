@@ -39,6 +39,7 @@ Argument::Argument(const char* name, const ConstTensor& tensor, const Axes& axes
   const Dims& shape = tensor.shape;
   const std::size_t rank = shape.size();
   if (rank < axes.least_rank || rank > axes.rank) {
+    if (axes.rank == 0) reject_shape("it must have no axes");
     const std::string from =
         axes.least_rank < axes.rank ? std::to_string(axes.least_rank) + " to " : "";
     reject_shape("it must have " + from + std::to_string(axes.rank) +

@@ -36,12 +36,14 @@ inline constexpr Axes kBlocks = {
 inline constexpr Axes kBroadcast = {kScores.names, 4, kScores.order, 0};
 inline constexpr Axes kSlopes = {"(batch, heads)", 2, {batch, head}, 1};
 inline constexpr Axes kHeads = {"(heads)", 1, {head}};
-inline constexpr Axes kKvHeads = {"(kv_heads)", 1, {head}, 0};
+inline constexpr Axes kScales = {"(batch, kv_heads)", 2, {batch, head}, 0};
+inline constexpr Axes kDrafts = {"(batch, queries, queries)", 3, {batch, row, column}, 0};
 inline constexpr Axes kCache = {"(rows, capacity, heads, dim)", 4, kRows.order};
 inline constexpr Axes kPages = {"(pages, page size, heads, dim)", 4, kRows.order};
 inline constexpr Axes kPageTable = {"(rows, pages in a row)", 2, {batch, column}};
 inline constexpr Axes kAngles = {"(positions, pairs)", 2, {row, column}};
 inline constexpr Axes kVector = {"(entries)", 1, {row}};
+inline constexpr Axes kScalar = {"()", 0, {}};
 }  // namespace axes
 
 /// A View's extents, in the order of Axis.

@@ -14,6 +14,14 @@ namespace {
 using rules::Fault;
 using std::to_string;
 
+void check_drafts(const rules::Broadcast& mask, int queries, int i) {
+  const int covered = min(mask.rows_within(queries), mask.columns_within(queries));
+  if (!mask.on() || covered == queries) return;
+  throw std::invalid_argument("draft_mask covers " + to_string(covered) +
+                              " queries, but sequence " + to_string(i) + " has " +
+                              to_string(queries));
+}
+
 void check_fault(const rules::Cache& cache, const rules::Sequences& sequences, Fault fault, int i) {
   const int added = cache.new_tokens_with(sequences, sequences.query_rows(i));
   switch (fault) {
@@ -32,6 +40,8 @@ void check_fault(const rules::Cache& cache, const rules::Sequences& sequences, F
       reject_entry("cache_lengths", cache.lengths, i,
                    "that takes the new tokens beyond the " + to_string(cache.rotary.cos.rows) +
                        " positions of rotary.cos");
+    case Fault::uncovered:
+      return check_drafts(cache.draft_mask, sequences.query_rows(i).size(), i);
     default:  // The others are not the cache's.
       return;
   }
@@ -76,7 +86,43 @@ void check_distinct(const rules::Cache& cache, std::vector<Claim>& claims) {
                               (cache.paged() ? " of page " : " of row ") + to_string(clash->page));
 }
 
+/// Returns the first of `count` positions that two rows keep in different slots, or else `count`.
+int first_unshared(const rules::Cache& cache, int row, int other_row, int count) {
+  if (row == other_row) return count;
+  if (!cache.paged()) return 0;
+  for (int position = 0; position < count; position += cache.page_size) {
+    if (cache.slot(row, position).page != cache.slot(other_row, position).page) return position;
+  }
+  return count;
+}
+
+/// Each sequence is compared with the longest before it, which agrees with all the others.
+void check_shared_prefix(const rules::Cache& cache, const rules::Sequences& sequences) {
+  const i64 prefix = cache.prefix_length();
+  expect_prefix_length(prefix);
+  rules::CachedSequence longest;
+  for (int i = 0; i < sequences.count && prefix > 0; ++i) {
+    const rules::CachedSequence sequence = cache.sequence(sequences, i);
+    const int common = min(sequence.appended.end, longest.appended.end);
+    const int count = static_cast<int>(min<i64>(prefix, common));
+    const int position = first_unshared(cache, sequence.row, longest.row, count);
+    if (position < count) {
+      throw std::invalid_argument("shared_prefix is " + to_string(prefix) + ", but sequences " +
+                                  to_string(longest.number) + " and " + to_string(i) +
+                                  " have position " + to_string(position) + " in different " +
+                                  (cache.paged() ? "pages" : "rows"));
+    }
+    if (sequence.appended.end > longest.appended.end) longest = sequence;
+  }
+}
+
 }  // namespace
+
+void expect_prefix_length(i64 length) {
+  if (length >= 0) return;
+  throw std::invalid_argument("shared_prefix is " + to_string(length) +
+                              "; it must not be negative");
+}
 
 void check_cache_values(const rules::Cache& cache, const rules::Sequences& sequences) {
   std::vector<Claim> claims;
@@ -92,6 +138,7 @@ void check_cache_values(const rules::Cache& cache, const rules::Sequences& seque
     claim_slots(cache, sequence, claims);
   }
   check_distinct(cache, claims);
+  check_shared_prefix(cache, sequences);
 }
 
 }  // namespace ioattn

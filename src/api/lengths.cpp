@@ -58,14 +58,34 @@ void check_sequences(const Problem& problem) {
 }
 
 /// A scale's values, as the integers with their bits.
-rules::Integers bits_of(const rules::Broadcast& scale) { return {scale.data, scale.head_stride}; }
+struct ScaleBits {
+  explicit ScaleBits(const rules::Broadcast& scale)
+      : first_row{scale.data, scale.head_stride},
+        row_stride(scale.batch_stride),
+        rows(scale.on() ? scale.batches : 0),
+        heads(scale.heads) {}
 
-void check_scale(const char* name, const rules::Integers& bits, int count) {
-  for (int i = 0; i < count; ++i) {
-    const auto scale = std::bit_cast<float>(static_cast<int>(bits[i]));
-    if (scale > 0 && std::isfinite(scale)) continue;
-    throw std::invalid_argument(name + (" has " + std::to_string(scale)) + " at index " +
-                                std::to_string(i) + "; a scale must be positive and finite");
+  [[nodiscard]] float at(int row, int head) const {
+    const void* start = rules::Integers{first_row.data, row_stride, first_row.wide}.address(row);
+    const rules::Integers bits = {start, first_row.stride, first_row.wide};
+    return std::bit_cast<float>(static_cast<int>(bits[head]));
+  }
+
+  rules::Integers first_row;
+  i64 row_stride;
+  int rows;
+  int heads;
+};
+
+void check_scale(const char* name, const ScaleBits& bits) {
+  for (int row = 0; row < bits.rows; ++row) {
+    for (int head = 0; head < bits.heads; ++head) {
+      const float scale = bits.at(row, head);
+      if (scale > 0 && std::isfinite(scale)) continue;
+      const std::string index = bits.rows == 1 ? std::to_string(head) : to_string(Dims{row, head});
+      throw std::invalid_argument(name + (" has " + std::to_string(scale)) + " at index " + index +
+                                  "; a scale must be positive and finite");
+    }
   }
 }
 
@@ -78,10 +98,7 @@ bool checks_requested() {
 class HostValues {
  public:
   HostValues(const Problem& problem, Stream stream)
-      : problem_(problem),
-        stream_(stream),
-        k_scale_(bits_of(problem.k_scale)),
-        v_scale_(bits_of(problem.v_scale)) {
+      : problem_(problem), stream_(stream), k_scale_(problem.k_scale), v_scale_(problem.v_scale) {
     if (on_cpu(problem.device)) return;
     rules::Sequences& sequences = problem_.sequences;
     rules::Cache& cache = problem_.cache;
@@ -89,8 +106,11 @@ class HostValues {
       fetch(*values, sequences.count);
     fetch(sequences.query_offsets, sequences.count + 1);
     fetch(sequences.key_offsets, sequences.count + 1);
-    fetch(k_scale_, problem.k_scale.heads);
-    fetch(v_scale_, problem.v_scale.heads);
+    fetch(cache.shared_prefix_tensor, 1);
+    for (ScaleBits* scale : {&k_scale_, &v_scale_}) {
+      fetch(scale->first_row, scale->heads, scale->rows, scale->row_stride);
+      scale->row_stride = scale->heads;
+    }
     if (!cache.paged()) return;
     const int entries = ceil_div(sequences.keys, cache.page_size);
     fetch(cache.pages, entries, cache.row_count, cache.table_stride);
@@ -99,8 +119,8 @@ class HostValues {
 
   void check() const {
     check_sequences(problem_);
-    check_scale("k_scale", k_scale_, problem_.k_scale.heads);
-    check_scale("v_scale", v_scale_, problem_.v_scale.heads);
+    check_scale("k_scale", k_scale_);
+    check_scale("v_scale", v_scale_);
   }
 
  private:
@@ -114,7 +134,7 @@ class HostValues {
 
   Problem problem_;
   Stream stream_;
-  rules::Integers k_scale_, v_scale_;
+  ScaleBits k_scale_, v_scale_;
   std::vector<std::vector<i64>> copies_;
 };
 

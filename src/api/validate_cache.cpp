@@ -2,6 +2,7 @@
 #include <stdexcept>
 
 #include "api/broadcast.h"
+#include "api/cache_values.h"
 #include "api/options.h"
 #include "api/queries.h"
 #include "api/validate.h"
@@ -30,6 +31,8 @@ class CacheInputs : public Queries {
     problem.k_scale = scale("k_scale", tensors.k_scale);
     problem.v_scale = scale("v_scale", tensors.v_scale);
     take_rotary();
+    if (tensors.draft_mask.given()) take_draft_mask();
+    take_shared_prefix();
   }
 
   CacheCall call() {
@@ -113,16 +116,48 @@ class CacheInputs : public Queries {
           " are");
     }
     if (!tensor.given()) return {};
-    const Argument scale(name, tensor, axes::kKvHeads);
+    const Argument scale(name, tensor, axes::kScales);
     if (problem.kv_dtype != DType::float8_e4m3) {
       scale.reject("is given, but k_cache has dtype " + to_string(problem.kv_dtype) +
                    "; only a cache of float8_e4m3 has scales");
     }
     scale.expect_device(problem.device);
     scale.expect_dtype({DType::float32});
+    expect_broadcast(scale, Axis::batch, "batch size", problem.sequences.count);
     expect_broadcast(scale, Axis::head, "head count", problem.kv_heads);
     read(scale);
     return broadcast_of(scale);
+  }
+
+  void take_draft_mask() {
+    const Argument mask("draft_mask", tensors_.draft_mask, axes::kDrafts);
+    mask.expect_device(problem.device);
+    mask.expect_dtype({DType::boolean});
+    expect_broadcast(mask, Axis::batch, "batch size", problem.sequences.count);
+    if (!packed) {
+      expect_broadcast(mask, Axis::row, "query count", problem.queries);
+      expect_broadcast(mask, Axis::column, "draft count", problem.queries);
+    } else if (mask.empty() && problem.sequences.count > 0 && problem.queries > 0) {
+      mask.reject_shape(
+          "its last two axes must each be 1 or more, and if more, cover the longest sequence");
+    }
+    read(mask);
+    problem.cache.draft_mask = broadcast_of(mask);
+  }
+
+  void take_shared_prefix() {
+    const i64 length = tensors_.shared_prefix;
+    expect_prefix_length(length);
+    problem.cache.shared_prefix = static_cast<int>(min<i64>(length, problem.keys));
+    const ConstTensor& tensor = tensors_.shared_prefix_tensor;
+    if (!tensor.given()) return;
+    const Argument prefix("shared_prefix", tensor, axes::kScalar);
+    if (length != 0) prefix.reject("is given both as a number and as a tensor; give one");
+    prefix.expect_device(problem.device);
+    prefix.expect_dtype({DType::int32, DType::int64});
+    read(prefix);
+    problem.cache.shared_prefix_tensor = {.data = tensor.data,
+                                          .wide = tensor.dtype == DType::int64};
   }
 
   void take_rotary() {

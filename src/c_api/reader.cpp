@@ -75,7 +75,10 @@ CacheTensors Reader::read(const ioattn_cache_tensors* given) {
           .rotary = read(t.rotary),
           .k_scale = optional("k_scale", t.k_scale, "float32"),
           .v_scale = optional("v_scale", t.v_scale, "float32"),
-          .max_scores = optional("max_scores", t.max_scores)};
+          .max_scores = optional("max_scores", t.max_scores),
+          .draft_mask = optional("draft_mask", t.draft_mask, "bool"),
+          .shared_prefix = t.shared_prefix,
+          .shared_prefix_tensor = optional("shared_prefix", t.shared_prefix_tensor, kIntegers)};
 }
 
 MergeTensors Reader::read(const ioattn_merge_tensors* given) {

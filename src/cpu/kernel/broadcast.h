@@ -20,9 +20,9 @@ inline Slice element_of(const rules::Broadcast& x, const Problem& problem, int s
   return slice_of(x, dtype_of(x, problem), sequence, head, kFirst, kFirst);
 }
 
-/// What a KV head's stored numbers are multiplied by.
-inline float scale_of(const rules::Broadcast& scales, int kv_head) {
-  return scales.on() ? static_cast<const float*>(scales.data)[scales.offset(0, kv_head)] : 1;
+/// What a sequence multiplies a KV head's stored numbers by.
+inline float scale_of(const rules::Broadcast& scales, int sequence, int kv_head) {
+  return scales.on() ? static_cast<const float*>(scales.data)[scales.offset(sequence, kv_head)] : 1;
 }
 
 template <class T>

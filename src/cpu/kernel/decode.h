@@ -85,7 +85,7 @@ class Decode {
     }
 
     stream(call_.k, problem_.dim, keys, shown, [&](auto k, Span chunk, int kv_head, Span rows) {
-      const T scale = product_scale<T>(problem_, kv_head);
+      const T scale = product_scale<T>(problem_, task_.sequence.number, kv_head);
       in_patches(rows, [&](int row, auto count) {
         dot_rows<count>(rows_.q.from(row), k, problem_.dim, scale,
                         rows_.scores.from(row, chunk.begin));

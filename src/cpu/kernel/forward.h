@@ -201,7 +201,8 @@ class Forward {
         store(out, sum == 0 ? Vec<T>{} : load(out) / sum);
       }
     }
-    const double gain = problem_.dropout_gain * scale_of(problem_.v_scale, tile.kv_head);
+    const double gain =
+        problem_.dropout_gain * scale_of(problem_.v_scale, tile.sequence.number, tile.kv_head);
     unpack_transposed(queries.out_t, static_cast<T>(gain), scratch_.staging,
                       tile.query_rows(call_.out, problem_.v_dim));
   }

@@ -55,4 +55,23 @@ void hide_masked(const Tile& tile, const StepScratch<T>& scratch) {
   });
 }
 
+/// Whether a draft mask governs some of the tile's keys.
+inline bool has_drafts(const Tile& tile) {
+  return tile.problem.cache.draft_mask.on() &&
+         tile.keys.end > rules::Cache::first_draft(tile.sequence);
+}
+
+template <class T>
+IOATTN_OUTLINE void hide_drafts(const Tile& tile, Matrix<T> scores_t) {
+  const rules::Cache& cache = tile.problem.cache;
+  const int first = max(tile.keys.begin, rules::Cache::first_draft(tile.sequence));
+  for (int key = first; key < tile.keys.end; ++key) {
+    T* scores = scores_t[key - tile.keys.begin];
+    for (int i = 0; i < tile.queries.size(); ++i) {
+      if (!cache.draft_mask_shows(tile.sequence, tile.queries.begin + i, key))
+        scores[i] = -kInfinity<T>;
+    }
+  }
+}
+
 }  // namespace ioattn::cpu::IOATTN_ISA

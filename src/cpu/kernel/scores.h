@@ -63,15 +63,15 @@ void change_scores(const Tile& tile, const StepScratch<T>& scratch) {
 
 /// What multiplies q.k. If scores are changed, change_scores applies the call's scale.
 template <class T>
-T product_scale(const Problem& problem, int kv_head) {
+T product_scale(const Problem& problem, int sequence, int kv_head) {
   const double scale = problem.changes.any() ? 1 : problem.scale;
-  return static_cast<T>(scale * scale_of(problem.k_scale, kv_head));
+  return static_cast<T>(scale * scale_of(problem.k_scale, sequence, kv_head));
 }
 
 /// Whether finish_scores has nothing to do.
 inline bool products_are_scores(const Tile& tile) {
   return !tile.problem.changes.any() && !tile.has_hidden_blocks && !tile.partly_masked &&
-         !tile.needs_mask_mod && tile.problem.score_mod == nullptr &&
+         !tile.needs_mask_mod && !has_drafts(tile) && tile.problem.score_mod == nullptr &&
          tile.sequence.visibility.sees_all(tile.queries, tile.keys);
 }
 
@@ -81,6 +81,7 @@ void apply_masks(const Tile& tile, const StepScratch<T>& scratch) {
   if (!tile.sequence.visibility.sees_all(tile.queries, tile.keys)) hide_unseen(tile, scores_t);
   if (tile.has_hidden_blocks) hide_blocks(tile, scores_t);
   if (tile.partly_masked) hide_masked(tile, scratch);
+  if (has_drafts(tile)) hide_drafts(tile, scores_t);
   if (tile.needs_mask_mod) hide_by_function(tile, scratch);
 }
 
@@ -104,7 +105,7 @@ void compute_scores(const Tile& tile, Matrix<T> k, Matrix<T> q_t, const StepScra
                .rows = tile.keys.size(),
                .columns = tile.queries.size(),
                .depth = tile.problem.dim,
-               .scale = product_scale<T>(tile.problem, tile.kv_head)});
+               .scale = product_scale<T>(tile.problem, tile.sequence.number, tile.kv_head)});
   finish_scores(tile, scratch);
 }
 

@@ -89,7 +89,7 @@ inline void append(const CacheCall& call, const rules::CachedSequence& sequence,
               if (turns) token.turn(problem, position);
               token.write(
                   {to, problem.kv_dtype, slot.page, head, rules::tile_span(slot.index, 1), columns},
-                  scale_of(scales, head));
+                  scale_of(scales, sequence.number, head));
             });
       };
       move(call.new_k, call.k, problem.dim, problem.cache.rotary.on(), problem.k_scale);

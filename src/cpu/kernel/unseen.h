@@ -9,7 +9,7 @@ namespace ioattn::cpu::IOATTN_ISA {
 /// Whether anything but positions hides keys. No kernel reads a key that positions hide from all.
 inline bool has_masks(const Problem& problem) {
   return problem.mask.on() || problem.block_mask.on() || problem.changes.bias.on() ||
-         problem.mask_mod != nullptr;
+         problem.mask_mod != nullptr || problem.cache.draft_mask.on();
 }
 
 /// Whether some packed rows hold a NaN, or a number of rules::kExtreme or more.

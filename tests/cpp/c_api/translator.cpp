@@ -142,7 +142,10 @@ ioattn_cache_tensors* Translator::operator()(const CacheTensors& tensors) {
                                     .cache_starts = to_c(tensors.cache_starts),
                                     .rotary = to_c(tensors.rotary),
                                     .k_scale = to_c(tensors.k_scale),
-                                    .v_scale = to_c(tensors.v_scale)});
+                                    .v_scale = to_c(tensors.v_scale),
+                                    .draft_mask = to_c(tensors.draft_mask),
+                                    .shared_prefix = tensors.shared_prefix,
+                                    .shared_prefix_tensor = to_c(tensors.shared_prefix_tensor)});
 }
 
 ioattn_merge_tensors* Translator::operator()(const MergeTensors& tensors) {
