@@ -129,6 +129,7 @@ void bind_cache(nb::module_& module, Exchange torch) {
               nb::handle new_k, nb::handle new_v, nb::handle page_table, nb::handle cache_rows,
               nb::handle cache_starts, nb::handle cos, nb::handle sin, bool interleaved,
               nb::handle k_scale, nb::handle v_scale, bool same_query_position,
+              nb::handle draft_mask, std::int64_t shared_prefix, nb::handle shared_prefix_tensor,
               nb::handle max_scores) {
         const CacheTensors tensors{
             .q = torch.view("q", q),
@@ -148,14 +149,18 @@ void bind_cache(nb::module_& module, Exchange torch) {
                        .same_query_position = same_query_position},
             .k_scale = torch.view("k_scale", k_scale, "float32"),
             .v_scale = torch.view("v_scale", v_scale, "float32"),
-            .max_scores = torch.view("max_scores", max_scores)};
+            .max_scores = torch.view("max_scores", max_scores),
+            .draft_mask = torch.view("draft_mask", draft_mask, "bool"),
+            .shared_prefix = shared_prefix,
+            .shared_prefix_tensor = torch.view("shared_prefix", shared_prefix_tensor, kIntegers)};
         run(torch, plan(tensors, options_of(torch, options)), tensors.q.device, q, allocate);
       },
       "q"_a, "k_cache"_a, "v_cache"_a, "cache_lengths"_a, "out"_a, "lse"_a.none(), "options"_a,
       "allocate"_a, "new_k"_a = nb::none(), "new_v"_a = nb::none(), "page_table"_a = nb::none(),
       "cache_rows"_a = nb::none(), "cache_starts"_a = nb::none(), "cos"_a = nb::none(),
       "sin"_a = nb::none(), "interleaved"_a = false, "k_scale"_a = nb::none(),
-      "v_scale"_a = nb::none(), "same_query_position"_a = false, "max_scores"_a = nb::none());
+      "v_scale"_a = nb::none(), "same_query_position"_a = false, "draft_mask"_a = nb::none(),
+      "shared_prefix"_a = 0, "shared_prefix_tensor"_a = nb::none(), "max_scores"_a = nb::none());
 }
 
 void bind_merge(nb::module_& module, Exchange torch) {

@@ -36,6 +36,7 @@ hidden_from_compiler = _disable_dynamo
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_batched_tensor = torch._C._functorch.is_batchedtensor
 is_zero_tensor = Tensor._is_zerotensor
+share_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 _is_tracing = torch._C._is_tracing
 

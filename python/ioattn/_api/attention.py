@@ -10,13 +10,19 @@ from ioattn._ops.eager import attend
 from ioattn._ops.options import Keywords, parse, spell_out_options
 
 
+class _Keywords(Keywords, total=False):
+    """For type checkers."""
+
+    out: Tensor | None
+
+
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **_: Unpack[Keywords]
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **_: Unpack[_Keywords]
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **_: Unpack[Keywords]
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **_: Unpack[_Keywords]
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
@@ -26,7 +32,7 @@ def attention(
     *,
     return_lse: bool = ...,
     return_max: bool = ...,
-    **_: Unpack[Keywords],
+    **_: Unpack[_Keywords],
 ) -> Any: ...
 @spell_out_options
 def attention(
@@ -36,6 +42,7 @@ def attention(
     *,
     return_lse: bool = False,
     return_max: bool = False,
+    out: Tensor | None = None,
     **options: Unpack[Keywords],
 ) -> Any:
     """Exact attention, softmax(scale * q k^T) v, in memory linear in the lengths.
@@ -94,6 +101,9 @@ def attention(
             of at most 8 queries.
         return_max: Also return each row's largest visible score, or -inf, shaped as the LSE and
             after it. It has no gradient, and a sink does not count.
+        out: The output is written there, and it is returned. It has the output's shape and dtype
+            and any strides, and must not overlap an input. Nothing may require a gradient. An eager
+            call makes no copy, and a compiled one makes one.
 
     Returns:
         The output, (batch, queries, heads, v_dim). With return_lse, also the differentiable LSE,
@@ -109,24 +119,24 @@ def attention(
     parsed = parse(inputs[0], options)
     if flag("return_max", return_max):
         parsed["return_max"] = True
-    return attend(inputs, parsed, flag("return_lse", return_lse))
+    return attend(inputs, parsed, flag("return_lse", return_lse), out)
 
 
 # fmt: off
 @overload
 def attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
-    *, return_lse: Literal[False] = False, **_: Unpack[Keywords],
+    *, return_lse: Literal[False] = False, **_: Unpack[_Keywords],
 ) -> Tensor: ...
 @overload
 def attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
-    *, return_lse: Literal[True], **_: Unpack[Keywords],
+    *, return_lse: Literal[True], **_: Unpack[_Keywords],
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention_varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
-    *, return_lse: bool = ..., return_max: bool = ..., **_: Unpack[Keywords],
+    *, return_lse: bool = ..., return_max: bool = ..., **_: Unpack[_Keywords],
 ) -> Any: ...
 # fmt: on
 @spell_out_options
@@ -139,6 +149,7 @@ def attention_varlen(
     *,
     return_lse: bool = False,
     return_max: bool = False,
+    out: Tensor | None = None,
     **options: Unpack[Keywords],
 ) -> Any:
     """Attention within each of many sequences that are packed end to end.
@@ -169,4 +180,4 @@ def attention_varlen(
     parsed = parse(inputs[0], options, *offsets)
     if flag("return_max", return_max):
         parsed["return_max"] = True
-    return attend(inputs, parsed, flag("return_lse", return_lse))
+    return attend(inputs, parsed, flag("return_lse", return_lse), out)

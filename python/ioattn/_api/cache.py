@@ -10,6 +10,7 @@ from typing_extensions import Unpack
 from ioattn._ops.arguments import (
     autocast_dtype,
     flag,
+    in_place,
     integer,
     number,
     numbers,
@@ -19,11 +20,12 @@ from ioattn._ops.arguments import (
 )
 from ioattn._ops.autograd import recorded
 from ioattn._ops.cache_pass import Cache, forward_with_cache, local_cache
+from ioattn._ops.destination import destination
 from ioattn._ops.eager import results
 from ioattn._ops.operators import FORWARD_MODE, refuse
 from ioattn._ops.options import CAPTURED, Keywords, parse, spell_out_options
 from ioattn._ops.shards import Shards, axes_of
-from ioattn._torch import is_dtensor, is_zero_tensor, jit_tracing
+from ioattn._torch import is_dtensor, jit_tracing
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -61,7 +63,10 @@ class _CacheKeywords(Keywords, total=False):
     rotary: _AnyRotary | None
     k_scale: Tensor | float | None
     v_scale: Tensor | float | None
+    draft_mask: Tensor | None
+    shared_prefix: Tensor | int | None
     batch_invariant: bool
+    out: Tensor | None
 
 
 # fmt: off
@@ -97,9 +102,12 @@ def attention_with_cache(
     rotary: _AnyRotary | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
+    draft_mask: Tensor | None = None,
+    shared_prefix: Tensor | int | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
     return_max: bool = False,
+    out: Tensor | None = None,
     **options: Unpack[Keywords],
 ) -> Any:
     """Appends new keys and values to a KV cache in place, and attends to it. It has no gradient.
@@ -134,12 +142,22 @@ def attention_with_cache(
         cache_starts: (batch,) each sequence's first position. Those before it are padding.
         rotary: A Rotary, or a tuple of its fields, for q and new_k. Query t, and new key t,
             take row cache_lengths + t of the tables. It needs new_k, and changes neither tensor.
-        k_scale: For an 8-bit cache: a positive number, or float32 (kv_heads,) or one value. A
-            stored number stands for itself times the scale. An append needs both scales, and a
-            call that only reads takes 1 for a missing one. An append rounds to the nearest, ties to
+        k_scale: For an 8-bit cache: a positive number, or float32 (batch, kv_heads), (kv_heads,) or
+            one value, positive even for an idle slot. A stored number stands for itself times the
+            scale of the sequence that reads or appends it. An append needs both scales, and a call
+            that only reads takes 1 for a missing one. An append rounds to the nearest, ties to
             even, keeps NaN, and cuts off values beyond 448 times the scale. Attention sees the new
             tokens as they were stored.
         v_scale: The same for the values.
+        draft_mask: Bool, broadcast to (batch, queries, queries), as for a tree of speculative
+            tokens. A query sees all keys before its sequence's last `queries`, and of those the
+            ones marked, as far as the other masks allow. It needs no causal. With packed queries,
+            its last two axes are each 1 or cover the longest sequence, and a sequence uses their
+            first entries.
+        shared_prefix: An integer, or an int32 or int64 tensor with no axes. It promises that all
+            sequences' first so many positions lie in the same slots, so that a GPU can read them
+            once, and changes only speed and rounding. Positions count from the row's start,
+            whatever cache_starts says. A sequence may be shorter than the prefix, or idle.
         batch_invariant: Makes a sequence's results bitwise the same whatever else is in the batch,
             wherever its keys lie, and whether or not the queries are packed. Dropout's bits still
             follow its place in the batch. It can cost speed: the CPU then never splits a sequence's
@@ -154,10 +172,11 @@ def attention_with_cache(
         TypeError, ValueError: For a bad argument, which the message names. On a GPU, a bad length,
             row, start, page id or tensor of scales, or an append that does not fit, raises only
             under IOATTN_CHECK=1. Otherwise the queries that it touches get NaN. The same goes for
-            two appends to one slot, except that unchecked they leave its content unspecified.
+            two appends to one slot, except that unchecked they leave its content unspecified, and
+            for a prefix that is not shared, which unchecked gives unspecified results.
     """
     q = plain_tensor("q", q)
-    k_cache, v_cache = _in_place("k_cache", k_cache), _in_place("v_cache", v_cache)
+    k_cache, v_cache = in_place("k_cache", k_cache), in_place("v_cache", v_cache)
     new_k, new_v = _optional("new_k", new_k), _optional("new_v", new_v)
     if dtype := autocast_dtype(q):  # A cache cannot be cast, so the tokens follow it.
         dtype = dtype if k_cache.dtype.itemsize == 1 else k_cache.dtype
@@ -179,18 +198,23 @@ def attention_with_cache(
         None if k_scale is None else _scale("k_scale", k_scale, q),
         None if v_scale is None else _scale("v_scale", v_scale, q),
         isinstance(rotary, SamePositionRotary),
+        _optional("draft_mask", draft_mask),
+        *_prefix(shared_prefix),
     )
     if recorded(torch.is_grad_enabled()):
         _refuse_gradients(q, cache, parsed)
+    if out is not None:
+        out = destination("attention_with_cache", out)
     if flag("return_max", return_max):
         parsed["return_max"] = True
     flags = flag("batch_invariant", batch_invariant), flag("return_lse", return_lse)
     if type(q) is not Tensor and is_dtensor(q):
-        of_q, of_k, _, _ = axes_of(parsed)
+        of_q, of_k, of_out, _ = axes_of(parsed)
         shards = Shards(q, of_q)
         local = shards.local("q", q, of_q), local_cache(shards, cache, of_k), shards.options(parsed)
-        return shards.results(results(*forward_with_cache(*local, *flags)), parsed)
-    return results(*forward_with_cache(q, cache, parsed, *flags))
+        found = forward_with_cache(*local, *flags, shards.destination(out, of_out))
+        return shards.results(results(*found), parsed, out)
+    return results(*forward_with_cache(q, cache, parsed, *flags, out))
 
 
 def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -201,16 +225,6 @@ def _optional(name: str, tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else plain_tensor(name, tensor)
 
 
-def _in_place(name: str, cache: Tensor) -> Tensor:
-    plain = plain_tensor(name, cache)
-    if plain is not cache and (cache.is_neg() or is_zero_tensor(cache)):
-        raise ValueError(
-            f"{name} is a lazily negated or zero tensor; a cache is never copied, so its memory"
-            " must hold its values"
-        )
-    return plain
-
-
 def _rotary(rotary: object, q: Tensor) -> tuple[Tensor, Tensor, bool]:
     allowed = "an ioattn.Rotary, or a tuple (cos, sin) or (cos, sin, interleaved)"
     if not isinstance(rotary, (tuple, list)):
@@ -219,6 +233,15 @@ def _rotary(rotary: object, q: Tensor) -> tuple[Tensor, Tensor, bool]:
         raise ValueError(f"rotary has length {len(rotary)}; it must be {allowed}")
     interleaved = len(rotary) == 3 and flag("rotary.interleaved", rotary[2])
     return numbers("rotary.cos", rotary[0], q), numbers("rotary.sin", rotary[1], q), interleaved
+
+
+def _prefix(prefix: Tensor | int | None) -> tuple[int, Tensor | None]:
+    """The number and the tensor, of which at most one counts."""
+    if prefix is None:
+        return 0, None
+    if isinstance(prefix, Tensor):
+        return 0, plain_tensor("shared_prefix", prefix)
+    return integer("shared_prefix", prefix, "a torch.Tensor or a 64-bit integer"), None
 
 
 # In the next two a number becomes a tensor by a fill. A copy from the host would synchronise.

@@ -7,10 +7,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.autograd.graph import increment_version
 
 from ioattn._native import _core
 from ioattn._ops.arguments import allocate, plain_tensor, wrong_type
 from ioattn._ops.autograd import Gradients, incoming, no_derivative, once, recorded
+from ioattn._ops.destination import copied_to, destination, refuse_overlap
 from ioattn._ops.operators import (
     FORWARD_MODE,
     Results,
@@ -22,7 +24,9 @@ from ioattn._ops.shards import Shards, refuse_dtensors
 from ioattn._torch import dispatched, is_dtensor, transformed
 
 
-def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def merge(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], *, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Joins attention over separate sets of keys into attention over their union.
 
     A part whose LSE is -inf adds nothing to that row, whatever its output holds. Sinks count as
@@ -36,6 +40,7 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
         outs: A list or tuple of one or more outputs of `attention`, or of `attention_varlen`, for
             the same queries.
         lses: Their LSEs.
+        out: Where to write the output, as in `attention`. It must not overlap a part.
 
     Returns:
         The output and the LSE, shaped like a part's. Both are differentiable.
@@ -44,24 +49,31 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
         TypeError, ValueError: For a bad argument, which the message names.
     """
     outs, lses = _parts("outs", outs), _parts("lses", lses)
+    learns = torch.is_grad_enabled() and any(part.requires_grad for part in outs + lses)
+    if out is not None:
+        out = destination("merge", out, learns)
     if is_dtensor(outs[0]):
-        return _merge_shards(outs, lses)
-    learns = recorded(torch.is_grad_enabled() and any(part.requires_grad for part in outs + lses))
-    if transformed() or (learns and not dispatched()):
+        return _merge_shards(outs, lses, out)
+    if out is not None:
+        return out, _forward_into(out, outs, lses)
+    if transformed() or (recorded(learns) and not dispatched()):
         out, lse = _Merge.apply(len(outs), *outs, *lses)  # type: ignore[no-untyped-call]
     else:
         out, lse = _forward(outs, lses)
     return out, lse
 
 
-def _merge_shards(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _merge_shards(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None
+) -> tuple[Tensor, Tensor]:
     of_out, of_lse = (".h.", "h.") if outs[0].dim() == 3 else ("b.h.", "bh.")
     shards = Shards(outs[0], of_out, "outs[0]")
-    out, lse = merge(
+    local, lse = merge(
         [shards.local(f"outs[{i}]", part, of_out) for i, part in enumerate(outs)],
         [shards.local(f"lses[{i}]", part, of_lse) for i, part in enumerate(lses)],
+        out=shards.destination(out, of_out),
     )
-    return shards.whole(out, of_out), shards.whole(lse, of_lse)
+    return shards.whole(local, of_out) if out is None else out, shards.whole(lse, of_lse)
 
 
 def _parts(name: str, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -78,23 +90,39 @@ def _forward(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Results:
     return tuple(run(list(outs), list(lses)))
 
 
+def _forward_into(out: Tensor, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> Tensor:
+    """Returns the LSE."""
+    if dispatched() or outs[0].is_meta:
+        result, lse = _forward(outs, lses)
+        copied_to(out, result)
+        return lse
+    for name, parts in ("outs", outs), ("lses", lses):
+        refuse_overlap(out, {f"{name}[{i}]": part for i, part in enumerate(parts)})
+    _, lse = _run_forward(list(outs), list(lses), out)
+    increment_version(out)
+    return lse
+
+
 def _backward(count: int, dout: Tensor, dlse: Tensor | None, *parts: Tensor) -> Gradients:
     """`parts` are `count` outputs, and then their LSEs."""
     run = _backward_operator if dispatched() or dout.is_meta else _run_backward
     return tuple(run(list(parts[:count]), list(parts[count:]), dout, dlse))
 
 
-def _new_results(outs: list[Tensor], lses: list[Tensor]) -> Results:
-    return outs[0].new_empty(outs[0].shape), lses[0].new_empty(lses[0].shape)
+def _new_results(outs: list[Tensor], lses: list[Tensor], out: Tensor | None = None) -> Results:
+    return outs[0].new_empty(outs[0].shape) if out is None else out, lses[0].new_empty(
+        lses[0].shape
+    )
 
 
-def _run_forward(outs: list[Tensor], lses: list[Tensor]) -> Results:
-    out, lse = _new_results(outs, lses)
+def _run_forward(outs: list[Tensor], lses: list[Tensor], out: Tensor | None = None) -> Results:
+    out, lse = _new_results(outs, lses, out)
     try:
         _core.merge(tuple(outs), tuple(lses), out, lse, allocate)
     except ValueError:
         for part in *outs, *lses:
             refuse_dtensors({"a part": part}, "outs[0]")
+        refuse_dtensors({"out": out}, "outs[0]")
         raise
     return out, lse
 

@@ -64,6 +64,9 @@ def forward_with_cache(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     same_query_position: bool = False,
+    draft_mask: Tensor | None = None,
+    shared_prefix: int = 0,
+    shared_prefix_tensor: Tensor | None = None,
     max_scores: Tensor | None = None,
 ) -> None: ...
 def merge(
@@ -175,6 +178,8 @@ def warmup(
     deterministic: bool,
     unaligned: bool,
     return_max: bool,
+    draft_mask: bool,
+    shared_prefix: bool,
     functions: Mapping[str, object],
     learned: list[bool],
 ) -> tuple[int, int, int]: ...

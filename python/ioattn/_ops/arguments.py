@@ -49,6 +49,17 @@ def plain_tensor(name: str, tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.is_neg() or is_zero_tensor(tensor) else unwrap_if_dead(tensor)
 
 
+def in_place(name: str, tensor: Tensor) -> Tensor:
+    """`plain_tensor`, for one that may be written."""
+    plain = plain_tensor(name, tensor)
+    if plain is not tensor and (tensor.is_neg() or is_zero_tensor(tensor)):
+        raise ValueError(
+            f"{name} is a lazily negated or zero tensor; it is never copied, so its memory must"
+            " hold its values"
+        )
+    return plain
+
+
 def local_tensor(name: str, tensor: Tensor) -> Tensor:
     """`plain_tensor`, where a DTensor has no meaning."""
     if is_dtensor(tensor):

@@ -9,6 +9,7 @@ from torch.autograd.graph import increment_version
 
 from ioattn._native import _core
 from ioattn._ops.arguments import allocate
+from ioattn._ops.destination import copied_to, refuse_overlap
 from ioattn._ops.operators import (
     Results,
     define,
@@ -31,7 +32,7 @@ from ioattn._torch import dispatched
 
 
 class Cache(NamedTuple):
-    """In the order of the binding. The operators take the last one after the options."""
+    """In the order of the binding. The operators take the last four after the options."""
 
     k_cache: Tensor
     v_cache: Tensor
@@ -47,24 +48,46 @@ class Cache(NamedTuple):
     k_scale: Tensor | None
     v_scale: Tensor | None
     same_query_position: bool = False
+    draft_mask: Tensor | None = None
+    shared_prefix: int = 0
+    shared_prefix_tensor: Tensor | None = None
 
 
+#: So many fields come before the options.
+_EARLY = Cache._fields.index("same_query_position")
+#: These arguments follow the options, and come before those of an extended operator.
+_LATER = {
+    "same_query_position": "bool same_query_position=False",
+    "version": "int version=1",
+    "draft_mask": "Tensor? draft_mask=None",
+    "shared_prefix": "SymInt shared_prefix=0",
+    "shared_prefix_tensor": "Tensor? shared_prefix_tensor=None",
+}
 #: The format version of the calls that are made now. A program that has none is of version 1.
 _VERSION = 2
 
 
 def forward_with_cache(
-    q: Tensor, cache: Cache, options: Options, batch_invariant: bool, with_lse: bool
+    q: Tensor,
+    cache: Cache,
+    options: Options,
+    batch_invariant: bool,
+    with_lse: bool,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The output, the LSE and the rows' largest scores."""
     if not (dispatched() or q.is_meta):
-        return _run(q, cache, options, batch_invariant, with_lse)
+        if out is not None:
+            refuse_overlap(out, {"q": q, **cache._asdict(), **options})
+            increment_version(out)
+        return _run(q, cache, options, batch_invariant, with_lse, out)
     operators = _read_operators if cache.new_k is None else _append_operators
     operator = operators[int(is_extended(options))]
     flat = flatten(options)
-    flat[OPTION_COUNT:OPTION_COUNT] = cache.same_query_position, _VERSION
-    out, lse, *more = operator(q, *cache[:-1], batch_invariant, with_lse, *flat)
-    return out, lse if with_lse else None, more[0] if "return_max" in options else None
+    flat[OPTION_COUNT:OPTION_COUNT] = cache.same_query_position, _VERSION, *cache[_EARLY + 1 :]
+    result, lse, *more = operator(q, *cache[:_EARLY], batch_invariant, with_lse, *flat)
+    largest = more[0] if "return_max" in options else None
+    return copied_to(out, result), lse if with_lse else None, largest
 
 
 def local_cache(shards: Shards, cache: Cache, of_new_keys: str) -> Cache:
@@ -75,10 +98,11 @@ def local_cache(shards: Shards, cache: Cache, of_new_keys: str) -> Cache:
             " shard by head, or pass each rank's own tensors with to_local()"
         )
     shards.require_groups("k_cache", cache.k_cache, "b.g.")
-    axes = {"cache_lengths": "b", "cache_starts": "b", "k_scale": "g", "v_scale": "g"}
+    broadcast = {"k_scale": "bg", "v_scale": "bg", "draft_mask": "b.."}
+    axes = {"cache_lengths": "b", "cache_starts": "b", **broadcast}
     axes.update(k_cache="b.g.", v_cache="b.g.", new_k=of_new_keys, new_v=of_new_keys)
     parts: list[Any] = [
-        shards.local(name, x, axes.get(name, ""), name.endswith("_scale"), name.endswith("_cache"))
+        shards.local(name, x, axes.get(name, ""), name in broadcast, name.endswith("_cache"))
         if isinstance(x, Tensor)
         else x
         for name, x in zip(Cache._fields, cache, strict=True)
@@ -87,9 +111,14 @@ def local_cache(shards: Shards, cache: Cache, of_new_keys: str) -> Cache:
 
 
 def _run(
-    q: Tensor, cache: Cache, options: Options, batch_invariant: bool, with_lse: bool
+    q: Tensor,
+    cache: Cache,
+    options: Options,
+    batch_invariant: bool,
+    with_lse: bool,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    out, lse, _, largest = new_outputs(q, cache.v_cache, options, with_lse)
+    out, lse, _, largest = new_outputs(q, cache.v_cache, options, with_lse, False, out)
     options = with_prepared_blocks({**options, "batch_invariant": batch_invariant})
     k_cache, v_cache, lengths = cache[:3]
     try:
@@ -97,7 +126,7 @@ def _run(
             q, k_cache, v_cache, lengths, out, lse, options, allocate, *cache[3:], largest
         )
     except ValueError:
-        refuse_dtensors({**cache._asdict(), **options})
+        refuse_dtensors({"out": out, **cache._asdict(), **options})
         raise
     if cache.new_k is not None:
         increment_version(cache[:2])
@@ -106,15 +135,13 @@ def _run(
 
 def unpack(arguments: tuple[Any, ...]) -> tuple[Cache, Options, bool, bool]:
     """An operator's arguments after q. The flags are batch_invariant and with_lse."""
-    count = len(Cache._fields) - 1
-    batch_invariant, with_lse, *flat = arguments[count:]
-    later = dict(zip(("same_query_position", "version"), flat[OPTION_COUNT:], strict=False))
-    del flat[OPTION_COUNT : OPTION_COUNT + 2]
-    cache, options = Cache(*arguments[:count]), unflatten(flat)
-    if later.get("version", 1) == 1:
+    batch_invariant, with_lse, *flat = arguments[_EARLY:]
+    later = dict(zip(_LATER, flat[OPTION_COUNT:], strict=False))
+    del flat[OPTION_COUNT : OPTION_COUNT + len(_LATER)]
+    version = later.pop("version", 1)
+    cache, options = Cache(*arguments[:_EARLY], **later), unflatten(flat)
+    if version == 1:
         cache = _from_version_1(cache, options)
-    else:
-        cache = cache._replace(same_query_position=later["same_query_position"])
     return cache, options, batch_invariant, with_lse
 
 
@@ -150,7 +177,7 @@ def _define(name: str, appends: bool, extended: bool) -> Any:
     caches = (
         "Tensor(a!) k_cache, Tensor(b!) v_cache" if appends else "Tensor k_cache, Tensor v_cache"
     )
-    options = f"{OPTIONS_SCHEMA}, bool same_query_position=False, int version=1"
+    options = ", ".join([OPTIONS_SCHEMA, *_LATER.values()])
     count = 3 if extended else 2
     operator = define(
         f"{name}_extended" if extended else name,

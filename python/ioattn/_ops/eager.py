@@ -10,6 +10,7 @@ from torch.autograd import Function
 
 from ioattn._ops import library, passes
 from ioattn._ops.autograd import Gradients, incoming, once, recorded
+from ioattn._ops.destination import destination
 from ioattn._ops.gradients import Saved, gradients, needs_rest, unpacked
 from ioattn._ops.operators import FORWARD_MODE, refuse
 from ioattn._ops.options import Options, joined, split
@@ -17,13 +18,22 @@ from ioattn._ops.shards import Shards, axes_of
 from ioattn._torch import dispatched, is_dtensor, raw_apply, traced
 
 
-def attend(inputs: Sequence[Tensor], options: Options, with_lse: bool = False) -> Any:
+def attend(
+    inputs: Sequence[Tensor], options: Options, with_lse: bool = False, out: Tensor | None = None
+) -> Any:
     """The output alone, or a tuple with the LSE and the largest scores if those are asked for.
 
     `inputs` is as `unpacked` takes it.
     """
+    if out is not None:
+        learns = torch.is_grad_enabled() and _requires_grad(inputs, options)
+        out = destination("attention", out, learns)
     if type(inputs[0]) is not Tensor and is_dtensor(inputs[0]):
-        return _attend_to_shards(unpacked(inputs), options, with_lse)
+        return _attend_to_shards(unpacked(inputs), options, with_lse, out)
+    if out is not None:
+        q, k, v = unpacked(inputs)
+        _, lse, _, largest = passes.forward_into(out, q, k, v, options, with_lse)
+        return results(out, lse, largest)
     learns = recorded(torch.is_grad_enabled() and _requires_grad(inputs, options))
     if (intercepted := dispatched() or inputs[0].is_meta) and (inputs[0].is_meta or traced()):
         out, lse, _, largest = library.attend(unpacked(inputs), options, learns, with_lse)
@@ -38,10 +48,13 @@ def attend(inputs: Sequence[Tensor], options: Options, with_lse: bool = False) -
     return results(out, lse if with_lse else None, largest)
 
 
-def _attend_to_shards(inputs: Sequence[Tensor], options: Options, with_lse: bool) -> Any:
-    shards = Shards(inputs[0], axes_of(options)[0])
-    local = attend(shards.inputs(inputs, options), shards.options(options), with_lse)
-    return shards.results(local, options)
+def _attend_to_shards(
+    inputs: Sequence[Tensor], options: Options, with_lse: bool, out: Tensor | None
+) -> Any:
+    of_q, _, of_out, _ = axes_of(options)
+    shards = Shards(inputs[0], of_q)
+    local = shards.inputs(inputs, options), shards.options(options)
+    return shards.results(attend(*local, with_lse, shards.destination(out, of_out)), options, out)
 
 
 def results(out: Tensor, lse: Tensor | None, largest: Tensor | None) -> Any:

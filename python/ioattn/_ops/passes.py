@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from ioattn._native import _core
 from ioattn._ops.arguments import accumulator_of, allocate, shape_of
+from ioattn._ops.destination import copied_to, refuse_overlap
 from ioattn._ops.operators import Results, define, expect_alike, or_empty
 from ioattn._ops.options import CAPTURED, Options, rank_of
 from ioattn._ops.schema import (
@@ -31,16 +33,22 @@ Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 def new_outputs(
-    q: Tensor, v: Tensor, options: Options, with_lse: bool, with_rest: bool = False
+    q: Tensor,
+    v: Tensor,
+    options: Options,
+    with_lse: bool,
+    with_rest: bool = False,
+    out: Tensor | None = None,
 ) -> Outputs:
-    """`v` may be a cache.
+    """`v` may be a cache. An `out` that is given takes the place of a new one.
 
     PyTorch parses sizes a microsecond sooner one by one than as a tuple.
     """
     v_dim = v.shape[-1] if v.dim() else 0
     if "cu_seqlens_q" in options:
         tokens, heads, _ = shape_of(q, 3)
-        out, lse_shape = q.new_empty(tokens, heads, v_dim), [heads, tokens]
+        out = q.new_empty(tokens, heads, v_dim) if out is None else out
+        lse_shape = [heads, tokens]
     else:
         batch, queries, heads, _ = shape_of(q, 4)
         if "heads_first" in options:
@@ -48,7 +56,7 @@ def new_outputs(
         if "out_heads_first" in options:
             strides = queries * heads * v_dim, v_dim, heads * v_dim, 1
             out = q.new_empty_strided((batch, heads, queries, v_dim), strides)
-        else:
+        elif out is None:
             out = q.new_empty(batch, queries, heads, v_dim)
         lse_shape = [batch, heads, queries]
     largest = q.new_empty(*lse_shape, dtype=accumulator_of(q)) if "return_max" in options else None
@@ -66,14 +74,32 @@ def forward(
     return run_forward(q, k, v, options, with_lse, with_rest)
 
 
-def run_forward(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, with_lse: bool, with_rest: bool = False
+def forward_into(
+    out: Tensor, q: Tensor, k: Tensor, v: Tensor, options: Options, with_lse: bool
 ) -> Outputs:
-    out, lse, rest, largest = outputs = new_outputs(q, v, options, with_lse, with_rest)
+    if dispatched() or q.is_meta:
+        result, lse, _, largest = forward(q, k, v, options, with_lse)
+        return copied_to(out, result), lse, None, largest
+    refuse_overlap(out, {"q": q, "k": k, "v": v, **options})
+    outputs = run_forward(q, k, v, options, with_lse, out=out)
+    increment_version(out)
+    return outputs
+
+
+def run_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    with_lse: bool,
+    with_rest: bool = False,
+    out: Tensor | None = None,
+) -> Outputs:
+    out, lse, rest, largest = outputs = new_outputs(q, v, options, with_lse, with_rest, out)
     try:
         _core.forward(q, k, v, out, lse, with_prepared_blocks(options), allocate, rest, largest)
     except ValueError:
-        refuse_dtensors({"k": k, "v": v, **options})
+        refuse_dtensors({"k": k, "v": v, "out": out, **options})
         raise
     return outputs
 

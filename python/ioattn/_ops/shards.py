@@ -54,7 +54,7 @@ def refuse_dtensors(tensors: Mapping[str, object], first: str = "q") -> None:
     for name, tensor in tensors.items():
         if is_dtensor(tensor):
             raise TypeError(
-                f"{_spoken(name)} is a DTensor, but {first} is not; make {first} one with"
+                f"{spoken(name)} is a DTensor, but {first} is not; make {first} one with"
                 " DTensor.from_local, or pass this rank's part with to_local()"
             ) from None
 
@@ -108,11 +108,11 @@ class Shards:
                 )
             return needed
         if tensor.device_mesh != self._mesh:
-            raise ValueError(f"{_spoken(name)} is on another mesh than {self._name}; use one mesh")
+            raise ValueError(f"{spoken(name)} is on another mesh than {self._name}; use one mesh")
         for has, needs in zip(_cuts_of(tensor), needed, strict=True):
             if has != needs and (in_place or has != _WHOLE):
                 raise ValueError(
-                    f"{_spoken(name)} has the placements {tensor.placements}, which do not suit"
+                    f"{spoken(name)} has the placements {tensor.placements}, which do not suit"
                     f" {self._name}'s; redistribute it to {_placements(needed)}"
                 )
         return needed
@@ -179,11 +179,17 @@ class Shards:
             local, self._mesh, placements, shape=torch.Size(shape), stride=tuple(strides)
         )
 
-    def results(self, local: Any, options: Options) -> Any:
-        """`local` is the output, or a tuple of it and tensors that are shaped as the LSE."""
+    def destination(self, out: Tensor | None, axes: str) -> Tensor | None:
+        """This rank's part of a caller's tensor for the output, which shares the whole's memory."""
+        return None if out is None else self.local("out", out, axes, in_place=True)
+
+    def results(self, local: Any, options: Options, out: Tensor | None = None) -> Any:
+        """`local` is the output, or a tuple of it and tensors that are shaped as the LSE. If the
+        output is a part of `out`, that stands for it."""
         _, _, of_out, of_lse = axes_of(options)
         several = isinstance(local, tuple)
-        out = self.whole(local[0] if several else local, of_out)
+        if out is None:
+            out = self.whole(local[0] if several else local, of_out)
         if "out_heads_first" in options:
             out = out.transpose(1, 2)
         return (out, *[self.whole(x, of_lse) for x in local[1:]]) if several else out
@@ -243,7 +249,7 @@ def _require_rank(name: str, tensor: Tensor, axes: str) -> None:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must have {len(axes)} axes")
 
 
-def _spoken(name: str) -> str:
+def spoken(name: str) -> str:
     for function, names in CAPTURED.items():
         if name in names:
             return f"a tensor that {function} captures"

@@ -23,15 +23,16 @@ def attend(
     sequences: Sequences | None,
     options: Keywords,
     return_attn_probs: bool,
+    out: Tensor | None = None,
 ) -> Any:
     """`inputs` is (qkv,), (q, kv) or (q, k, v)."""
     inputs = plain_inputs(*inputs) if len(inputs) == 3 else _packed_inputs(inputs, sequences)
     if not return_attn_probs:
-        return _attend(inputs, sequences, options, False)
+        return _attend(inputs, sequences, options, False, out)
     with_s_dmask = "dropout_p" in options
     if with_s_dmask:
         options = seeded(inputs[0], options)
-    out, lse = _attend(inputs, sequences, options, True)
+    out, lse = _attend(inputs, sequences, options, True, out)
     q, k, _ = unpacked(inputs)
     s_dmask = s_dmask_of(q, k, sequences, options) if with_s_dmask else q.new_empty(0)
     return out, with_empty_rows_at(math.inf, lse), s_dmask
@@ -50,13 +51,19 @@ def _packed_inputs(inputs: Sequence[Tensor], sequences: Sequences | None) -> Seq
 
 
 def _attend(
-    inputs: Sequence[Tensor], sequences: Sequences | None, options: Keywords, with_lse: bool
+    inputs: Sequence[Tensor],
+    sequences: Sequences | None,
+    options: Keywords,
+    with_lse: bool,
+    out: Tensor | None,
 ) -> Any:
     """The output or, `with_lse`, the output and the LSE."""
     if sequences is None or not sequences.need_cache():
-        return eager.attend(inputs, parse(inputs[0], options, *offsets_of(sequences)), with_lse)
+        return eager.attend(
+            inputs, parse(inputs[0], options, *offsets_of(sequences)), with_lse, out
+        )
     q, k, v = unpacked(inputs)
-    out, lse = attend_as_cache(q, k, v, sequences, options)
+    out, lse = attend_as_cache(q, k, v, sequences, options, out)
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         out = _NoBackward.apply(out, q, k, v)  # type: ignore[no-untyped-call]
     return (out, lse) if with_lse else out

@@ -4,6 +4,7 @@ Autocast does not cast their inputs.
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ def _flash_attn_forward(
     """The output, the LSE, S_dmask (empty unless asked for) and rng_state, with no gradient."""
     window = window_size_left, window_size_right
     options = keywords(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
-    return _forward(q, k, v, None, options, return_softmax)
+    return forward(q, k, v, None, options, return_softmax)
 
 
 def _flash_attn_varlen_forward(
@@ -70,11 +71,7 @@ def _flash_attn_varlen_forward(
     sequences = Sequences(
         cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, leftpad_k, seqused_k
     )
-    out, lse, s_dmask, rng_state = _forward(q, k, v, sequences, options, return_softmax)
-    if zero_tensors:
-        token = torch.arange(q.shape[0], device=q.device)
-        lse = lse.masked_fill((token < cu_seqlens_q[0]) | (token >= cu_seqlens_q[-1]), -math.inf)
-    return out, lse, s_dmask, rng_state
+    return forward(q, k, v, sequences, options, return_softmax, zero_tensors)
 
 
 def _flash_attn_backward(
@@ -145,26 +142,33 @@ def _flash_attn_varlen_backward(
 
 
 @reworded()
-def _forward(
+def forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     sequences: Sequences | None,
     options: Keywords,
     return_softmax: bool,
+    zero_tensors: bool = False,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     q, k, v = _constant("q", q), _constant("k", k), _constant("v", v)
     options = seeded(q, options)
     lse: Tensor | None
     if sequences is not None and sequences.need_cache():
-        out, lse = attend_as_cache(q, k, v, sequences, options)
+        out, lse = attend_as_cache(q, k, v, sequences, options, out)
     else:
-        out, lse, *_ = passes.forward(q, k, v, parse(q, options, *offsets_of(sequences)), True)
+        run = passes.forward if out is None else partial(passes.forward_into, out)
+        out, lse, *_ = run(q, k, v, parse(q, options, *offsets_of(sequences)), True)
     assert lse is not None
+    lse = with_empty_rows_at(math.inf, lse)
+    if zero_tensors and sequences is not None:
+        token, offsets = torch.arange(q.shape[0], device=q.device), sequences.cu_seqlens_q
+        lse = lse.masked_fill((token < offsets[0]) | (token >= offsets[-1]), -math.inf)
     s_dmask = s_dmask_of(q, k, sequences, options) if return_softmax else q.new_empty(0)
     seed = options["dropout_seed"]
     rng_state = q.new_zeros(2, dtype=torch.int64) if seed is None else seed
-    return out, with_empty_rows_at(math.inf, lse), s_dmask, rng_state
+    return out, lse, s_dmask, rng_state
 
 
 @reworded(lse="softmax_lse", dropout_seed="rng_state")

@@ -73,7 +73,7 @@ def flash_attn_with_kvcache(
         The output; with return_softmax_lse also the LSE, (batch, heads, queries).
     """
     options = keywords(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    result = _attend(
+    result = attend_to_blocks(
         q,
         k_cache,
         v_cache,
@@ -118,7 +118,7 @@ def attend_to_cache(
         )
 
 
-_attend = reworded(**CACHE_WORDS, page_table="block_table")(attend_to_cache)
+attend_to_blocks = reworded(**CACHE_WORDS, page_table="block_table")(attend_to_cache)
 
 
 def _capacity(k_cache: Tensor, page_table: Tensor | None) -> int:

@@ -69,7 +69,12 @@ def expect_integers(name: str, tensor: Tensor, count: int, like: Tensor) -> Tens
     cache_lengths="the keys' end (from cu_seqlens_k or seqused_k)",
 )
 def attend_as_cache(
-    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, options: Keywords
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sequences: Sequences,
+    options: Keywords,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE, with no gradient. Packed keys are a cache of one shared row."""
     begin, end = _key_spans(sequences)
@@ -89,6 +94,7 @@ def attend_as_cache(
             cache_rows=rows,
             cache_starts=begin,
             return_lse=True,
+            out=out,
             **options,
         )
 

@@ -4,18 +4,21 @@ They are the entry points and `flash_attn_with_kvcache` with their arguments in 
 result is written to `out`, `dq`, `dk` or `dv` where that is given. Nothing has a gradient.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-from ioattn.compat.flash_attn._conventions import Length
+from ioattn.compat.flash_attn._conventions import Length, keywords, with_empty_rows_at
 from ioattn.compat.flash_attn._entry_points import (
     _flash_attn_backward,
-    _flash_attn_forward,
     _flash_attn_varlen_backward,
-    _flash_attn_varlen_forward,
+    forward,
 )
 from ioattn.compat.flash_attn._errors import BadValue
-from ioattn.compat.flash_attn._kvcache import flash_attn_with_kvcache
+from ioattn.compat.flash_attn._in_place import if_direct
+from ioattn.compat.flash_attn._kvcache import attend_to_blocks
+from ioattn.compat.flash_attn._sequences import Sequences
 
 __all__ = ["bwd", "fwd", "fwd_kvcache", "varlen_bwd", "varlen_fwd"]
 
@@ -38,8 +41,9 @@ def fwd(
 ) -> list[Tensor]:
     """The output, the LSE, S_dmask and rng_state."""
     _refuse(generator)
-    options = dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap
-    result, *rest = _flash_attn_forward(q, k, v, *options, alibi_slopes, return_softmax)
+    window = window_size_left, window_size_right
+    options = keywords(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
+    result, *rest = forward(q, k, v, None, options, return_softmax, out=if_direct(out, q, v, k))
     return [_delivered(result, out, q), *rest]
 
 
@@ -70,28 +74,13 @@ def varlen_fwd(
 ) -> list[Tensor]:
     """`fwd` for packed sequences."""
     _refuse(generator)
-    result, *rest = _flash_attn_varlen_forward(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        max_seqlen_q,
-        max_seqlen_k,
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size_left,
-        window_size_right,
-        softcap,
-        alibi_slopes,
-        return_softmax,
-        block_table,
-        leftpad_k,
-        seqused_k,
-        zero_tensors,
-        num_splits,
+    window = window_size_left, window_size_right
+    options = keywords(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
+    sequences = Sequences(
+        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, leftpad_k, seqused_k
     )
+    direct = if_direct(out, q, v, k)
+    result, *rest = forward(q, k, v, sequences, options, return_softmax, zero_tensors, direct)
     return [_delivered(result, out, q), *rest]
 
 
@@ -221,13 +210,23 @@ def fwd_kvcache(
     /,
 ) -> list[Tensor]:
     """The output and the LSE."""
-    tokens = q, k_cache, v_cache, k, v, rotary_cos, rotary_sin
-    layout = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
-    options = softmax_scale, causal, (window_size_left, window_size_right), softcap
-    result, lse = flash_attn_with_kvcache(
-        *tokens, *layout, *options, rotary_interleaved, alibi_slopes, num_splits, True
+    window = window_size_left, window_size_right
+    result, lse = attend_to_blocks(
+        q,
+        k_cache,
+        v_cache,
+        cache_seqlens,
+        (rotary_cos, rotary_sin, rotary_interleaved),
+        keywords(0.0, softmax_scale, causal, window, softcap, alibi_slopes),
+        True,
+        new_k=k,
+        new_v=v,
+        page_table=block_table,
+        cache_rows=cache_batch_idx,
+        cache_starts=cache_leftpad,
+        out=if_direct(out, q, v_cache, k_cache, k, v),
     )
-    return [_delivered(result, out, q), lse]
+    return [_delivered(result, out, q), with_empty_rows_at(math.inf, lse)]
 
 
 def _refuse(generator: object) -> None:
@@ -240,6 +239,8 @@ def _room(gradient: Tensor | None, like: Tensor) -> Tensor:
 
 
 def _delivered(result: Tensor, out: Tensor | None, q: Tensor) -> Tensor:
+    if result is out:
+        return result
     if out is None:
         if q.is_contiguous() or result.shape != q.shape:
             return result

@@ -7,6 +7,7 @@ from ioattn._api.merge import merge
 from ioattn._ops.arguments import plain_tensor, wrong_type
 from ioattn.compat.flash_attn._conventions import tensor_of_rank
 from ioattn.compat.flash_attn._errors import reworded
+from ioattn.compat.flash_attn._in_place import if_direct
 
 
 def flash_attn_combine(
@@ -38,13 +39,15 @@ def _combine(
         raise ValueError(f"lses has shape {tuple(lses.shape)}; it must be {tuple(outs.shape[:4])}")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         wrong_type("out_dtype", dtype, "a floating-point torch.dtype")
-    merged, lse = merge(outs.unbind(), lses.detach().mT.unbind())
+    parts, lses = outs.unbind(), lses.detach()
+    direct = if_direct(out, parts[0], outs, lses) if parts and dtype in (None, outs.dtype) else None
+    merged, lse = merge(parts, lses.mT.unbind(), out=direct)
     return written_to("out", out, merged.to(dtype or outs.dtype)), lse.mT
 
 
 @reworded()
 def written_to(name: str, out: Tensor | None, result: Tensor) -> Tensor:
-    if out is None:
+    if out is None or out is result:
         return result
     found, wanted = ((tuple(x.shape), x.dtype, x.device) for x in (plain_tensor(name, out), result))
     if found != wanted:

@@ -1,15 +1,14 @@
 """FlashAttention-3's private entry points: the two passes on their own, as ring attention needs."""
 
-from typing import Any
-
 from torch import Tensor
 
 from ioattn.compat.flash_attn._conventions import Length
 from ioattn.compat.flash_attn._entry_points import backward
+from ioattn.compat.flash_attn._in_place import if_direct
 from ioattn.compat.flash_attn_3._attend import attend_within
 from ioattn.compat.flash_attn_3._combine import written_to
-from ioattn.compat.flash_attn_3._kvcache import flash_attn_with_kvcache, with_scratch
-from ioattn.compat.flash_attn_3._options import keywords, refuse, refuse_unserved
+from ioattn.compat.flash_attn_3._kvcache import attend_to_pages, with_scratch
+from ioattn.compat.flash_attn_3._options import has_8_bits, keywords, refuse, refuse_unserved
 from ioattn.compat.flash_attn_3._sequences import Lengths, sequences_of
 
 
@@ -49,47 +48,44 @@ def _flash_attn_forward(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The output, the LSE and two empty tensors. The output is copied to `out_`, if that is given.
+    """The output, the LSE and two empty tensors. The output is written to `out_`, if that is given.
 
-    With an argument that only `flash_attn_with_kvcache` has, it is that function, and seqused_k is
-    its cache_seqlens. Otherwise it is `flash_attn_varlen_func`.
+    With an argument that only `flash_attn_with_kvcache` has, or with FP8 keys, it is that function,
+    and seqused_k is its cache_seqlens. Otherwise it is `flash_attn_varlen_func`.
     """
-    refuse_unserved(qv, q_descale, k_descale, v_descale, q=q, k=k, v=v)
+    refuse_unserved(qv, q_descale, None, None, q=q)
     if seqlens_rotary is not None:
         refuse("seqlens_rotary", "a token's rotary position is its position in the cache")
     window = window_size_left, window_size_right
-    of_a_cache: dict[str, Any] = {
-        "k": k_new,
-        "v": v_new,
-        "rotary_cos": rotary_cos,
-        "rotary_sin": rotary_sin,
-        "cache_batch_idx": kv_batch_idx,
-        "cache_leftpad": leftpad_k,
-        "page_table": page_table,
-        "cu_seqlens_k_new": cu_seqlens_k_new,
-    }
-    if all(value is None for value in of_a_cache.values()):
-        options = keywords(softmax_scale, causal, window, attention_chunk, softcap)
+    options = keywords(softmax_scale, causal, window, attention_chunk, softcap)
+    direct = if_direct(out_, q, v, k, k_new, v_new)
+    of_a_cache = k_new, v_new, rotary_cos, rotary_sin, kv_batch_idx, leftpad_k, page_table
+    if not has_8_bits(k) and all(value is None for value in (*of_a_cache, cu_seqlens_k_new)):
+        refuse_unserved(None, None, k_descale, v_descale, v=v)
         lengths = Lengths(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-        out, lse = attend_within(q, k, v, lengths, options, True)
+        out, lse = attend_within(q, k, v, lengths, options, True, direct)
     else:
         for name, value in ("cu_seqlens_k", cu_seqlens_k), ("seqused_q", seqused_q):
             if value is not None:
-                refuse(name, "it does not combine with pages, left padding, rows or an append")
-        out, lse, *_ = flash_attn_with_kvcache(
+                refuse(name, "it does not combine with pages, left padding, rows, FP8 or an append")
+        out, lse = attend_to_pages(
             q,
             k,
             v,
-            cache_seqlens=seqused_k,
+            seqused_k,
+            (rotary_cos, rotary_sin, rotary_interleaved),
+            options,
+            True,
+            cu_seqlens_k_new,
+            new_k=k_new,
+            new_v=v_new,
+            page_table=page_table,
             cu_seqlens_q=cu_seqlens_q,
-            softmax_scale=softmax_scale,
-            causal=causal,
-            window_size=window,
-            attention_chunk=attention_chunk,
-            softcap=softcap,
-            rotary_interleaved=rotary_interleaved,
-            return_softmax_lse=True,
-            **of_a_cache,
+            cache_rows=kv_batch_idx,
+            cache_starts=leftpad_k,
+            k_scale=k_descale,
+            v_scale=v_descale,
+            out=direct,
         )
     return with_scratch(written_to("out_", out_, out), lse)
 

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ioattn._ops.options import Keywords
 from ioattn.compat.flash_attn._conventions import NO_WINDOW, Length, Window
 from ioattn.compat.flash_attn._errors import BadValue, reworded
 from ioattn.compat.flash_attn._kvcache import CACHE_WORDS, attend_to_cache
-from ioattn.compat.flash_attn_3._options import keywords, refuse, refuse_unserved
-
-_attend = reworded(**CACHE_WORDS)(attend_to_cache)
+from ioattn.compat.flash_attn_3._options import has_8_bits, keywords, refuse, refuse_unserved
 
 
 def flash_attn_with_kvcache(
@@ -55,6 +54,8 @@ def flash_attn_with_kvcache(
             (heads, tokens).
         cu_seqlens_k_new: The offsets of k and v, which are packed if q is. It must be the same
             tensor as cu_seqlens_q, since each query brings one new key.
+        k_descale, v_descale: (batch, kv_heads) float32, for caches of float8_e4m3fn. q, k and v
+            keep 16 bits or more. An append divides by the descales, and needs both.
         max_seqlen_q, scheduler_metadata: Hints for speed, which have no effect.
 
     Returns:
@@ -62,20 +63,13 @@ def flash_attn_with_kvcache(
         FlashAttention-3's scratch space.
 
     Raises:
-        NotImplementedError: For qv, rotary_seqlens, a descale, an FP8 input, or new keys that are
-            not packed as the queries are.
+        NotImplementedError: For qv, rotary_seqlens, q_descale, an FP8 q, k or v, descales of a
+            cache that is not FP8, or new keys that are not packed as the queries are.
     """
-    refuse_unserved(qv, q_descale, k_descale, v_descale, q=q, k_cache=k_cache, v_cache=v_cache)
+    refuse_unserved(qv, q_descale, None, None, q=q)
     if rotary_seqlens is not None:
         refuse("rotary_seqlens", "a token's rotary position is its position in the cache")
-    if k is None and cu_seqlens_k_new is not None:
-        raise BadValue("cu_seqlens_k_new is given, but there is no k")
-    if k is not None and cu_seqlens_k_new is not cu_seqlens_q:
-        refuse(
-            "a cu_seqlens_k_new other than cu_seqlens_q",
-            "each packed query brings one new key, so pass the same tensor for both",
-        )
-    result = _attend(
+    result = attend_to_pages(
         q,
         k_cache,
         v_cache,
@@ -83,14 +77,43 @@ def flash_attn_with_kvcache(
         (rotary_cos, rotary_sin, rotary_interleaved),
         keywords(softmax_scale, causal, window_size, attention_chunk, softcap),
         return_softmax_lse,
+        cu_seqlens_k_new,
         new_k=k,
         new_v=v,
         page_table=page_table,
         cu_seqlens_q=cu_seqlens_q,
         cache_rows=cache_batch_idx,
         cache_starts=cache_leftpad,
+        k_scale=k_descale,
+        v_scale=v_descale,
     )
     return with_scratch(*result) if return_softmax_lse else result
+
+
+@reworded(**CACHE_WORDS, k_scale="k_descale", v_scale="v_descale")
+def attend_to_pages(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: int | Tensor | None,
+    rotary: tuple[Tensor | None, Tensor | None, bool],
+    options: Keywords,
+    with_lse: bool,
+    cu_seqlens_k_new: Tensor | None,
+    **tensors: Any,
+) -> Any:
+    """attend_to_cache, less what this layer does not serve."""
+    if not has_8_bits(k_cache):
+        refuse_unserved(None, None, tensors["k_scale"], tensors["v_scale"])
+    refuse_unserved(None, None, None, None, k=tensors["new_k"], v=tensors["new_v"])
+    if tensors["new_k"] is None and cu_seqlens_k_new is not None:
+        raise BadValue("cu_seqlens_k_new is given, but there is no k")
+    if tensors["new_k"] is not None and cu_seqlens_k_new is not tensors["cu_seqlens_q"]:
+        refuse(
+            "a cu_seqlens_k_new other than cu_seqlens_q",
+            "each packed query brings one new key, so pass the same tensor for both",
+        )
+    return attend_to_cache(q, k_cache, v_cache, lengths, rotary, options, with_lse, **tensors)
 
 
 def with_scratch(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -38,6 +38,10 @@ def refuse(name: str, reason: str) -> NoReturn:
     raise NotImplementedError(f"{name} is not supported by ioattn's FlashAttention-3: {reason}")
 
 
+def has_8_bits(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and tensor.dtype.itemsize == 1
+
+
 def refuse_unserved(
     qv: Tensor | None,
     q_descale: Tensor | None,
@@ -47,10 +51,10 @@ def refuse_unserved(
 ) -> None:
     if qv is not None:
         refuse("qv", "no kernel adds a product with the values to the scores")
-    reason = "its inputs have 16 bits or more. ioattn.attention_with_cache reads FP8 caches"
+    reason = "only a KV cache may have 8 bits and descales, and its queries have 16 bits or more"
     for name, scale in ("q_descale", q_descale), ("k_descale", k_descale), ("v_descale", v_descale):
         if scale is not None:
             refuse(name, reason)
     for name, tensor in inputs.items():
-        if isinstance(tensor, Tensor) and tensor.dtype.itemsize == 1:
+        if has_8_bits(tensor):
             refuse(f"{name} of {tensor.dtype}", reason)
