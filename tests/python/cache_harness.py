@@ -78,15 +78,17 @@ def tokens_of(call, n):
     return slice(*call["cu_seqlens_q"][n : n + 2].tolist()) if "cu_seqlens_q" in call else n
 
 
-def _page_table(ends, rows, row_count, capacity, page_size, generator):
+def _page_table(ends, rows, row_count, capacity, page_size, prefix, generator):
     """Pages in random order, garbage in the other entries, and the number of pages."""
-    counts = [math.ceil(end / page_size) for end in ends]
-    pages = torch.randperm(sum(counts) + 2, generator=generator)
+    shared = [math.ceil(min(end, prefix) / page_size) for end in ends]
+    counts = [math.ceil(end / page_size) - n for end, n in zip(ends, shared, strict=True)]
+    pages = torch.randperm(max(shared) + sum(counts) + 2, generator=generator)
     entries = math.ceil(capacity / page_size)
     unused = cycle([*GARBAGE, int(pages[-1])])
     table = torch.tensor([next(unused) for _ in range(row_count * entries)]).view(-1, entries)
-    for row, (first, last) in zip(rows, pairwise(accumulate(counts, initial=0)), strict=True):
-        table[row, : last - first] = pages[first:last]
+    own = pairwise(accumulate(counts, initial=max(shared)))
+    for row, common, (first, last) in zip(rows, shared, own, strict=True):
+        table[row, : common + last - first] = torch.cat([pages[:common], pages[first:last]])
     return table, len(pages)
 
 
@@ -109,6 +111,8 @@ def cache_call(
     interleaved=False,
     tables=torch.float32,
     float8=False,
+    own_scales=False,
+    prefix=0,
     integers=torch.int32,
     seeds=None,
 ):
@@ -117,6 +121,10 @@ def cache_call(
     A list of `queries` packs them, and two tokens in no sequence follow. `new` tokens are appended:
     by default, or if packed and not 0, one for each query. The longest row has `room` to spare. A
     sequence's values depend on its seed and its number of keys and queries alone.
+
+    With `own_scales`, each sequence of an 8-bit cache has its own. The pages that hold the first
+    `prefix` positions are shared, or without pages one whole row is. There the values are those of
+    the last sequence that has the position, and at most one sequence may append to it.
     """
     count, packed, v_dim = len(lengths), isinstance(queries, list), v_dim or dim
     asked = queries if packed else [queries] * count
@@ -133,6 +141,10 @@ def cache_call(
     if shuffled:
         rows = torch.randperm(row_count, generator=generator)[:count].tolist()
         call["cache_rows"] = torch.tensor(rows, dtype=integers)
+    if prefix:
+        call["shared_prefix"] = prefix
+    if prefix and not page_size:
+        call["cache_rows"] = torch.tensor([rows[0]] * count, dtype=integers)
     if starts:
         call["cache_starts"] = torch.tensor(starts, dtype=integers)
     if packed:
@@ -141,11 +153,14 @@ def cache_call(
         call["rotary"] = rotary_tables(capacity + max(asked), pairs, tables, interleaved)
     extents = row_count, capacity
     if page_size:
-        table, pages = _page_table(ends, rows, row_count, capacity, page_size, generator)
+        table, pages = _page_table(ends, rows, row_count, capacity, page_size, prefix, generator)
         call["page_table"], extents = table.to(integers), (pages, page_size)
     if float8:
         call["k_scale"] = 0.02 + 0.013 * torch.arange(kv_heads)
         call["v_scale"] = 0.04 / torch.arange(1, kv_heads + 1)
+    if float8 and own_scales:
+        factors = 0.6 + torch.tensor(seeds)[:, None] * 3 % 7 / 5
+        call["k_scale"], call["v_scale"] = call["k_scale"] * factors, call["v_scale"] / factors
 
     def unset(*size, dtype=dtype):
         return torch.full(size, math.nan, dtype=dtype)
@@ -162,14 +177,24 @@ def cache_call(
         used = slots(call, n, starts[n] if starts else 0, lengths[n])
         for x, width in [("k", dim), ("v", v_dim)]:
             cache, values = call[f"{x}_cache"], normal(len(used[0]), kv_heads, width)
-            bits(cache)[used] = bits(stored_as(cache.dtype, values / _scale_of(call, x)))
+            bits(cache)[used] = bits(stored_as(cache.dtype, values / _scale_of(call, x, n)))
             if new != 0:
                 call[f"new_{x}"][tokens_of(call, n)] = normal(added[n], kv_heads, width)
     return copy_to(device, call)
 
 
-def _scale_of(call, x):
-    return torch.as_tensor(call.get(f"{x}_scale", 1), dtype=torch.float32).reshape(-1, 1)
+def _scale_of(call, x, n):
+    scale = torch.as_tensor(call.get(f"{x}_scale", 1), dtype=torch.float32)
+    return (scale[n % len(scale)] if scale.dim() == 2 else scale).reshape(-1, 1)
+
+
+def draft_trees(count, queries, device, seed=0):
+    """A draft mask in which each query sees itself and its ancestors in a random tree."""
+    generator = torch.Generator().manual_seed(seed)
+    mask = torch.eye(queries, dtype=torch.bool).repeat(count, 1, 1)
+    for i in range(1, queries):
+        mask[:, i] |= mask[torch.arange(count), torch.randint(i, (count,), generator=generator)]
+    return mask.to(device)
 
 
 class Decoded(NamedTuple):
@@ -212,7 +237,8 @@ def _append_faults(before, x, cache):
         tokens = before[f"new_{x}"][tokens_of(before, n)]
         if length < 0 or len(tokens) == 0:
             continue
-        exact = rotated(tokens, length + torch.arange(len(tokens)), rotary) / _scale_of(before, x)
+        exact = rotated(tokens, length + torch.arange(len(tokens)), rotary)
+        exact /= _scale_of(before, x, n)
         # A rotation or a division may tip a rounding, and so may a rounding on the way to 8 bits.
         slack = torch.zeros_like(exact)
         if rotary or cache.dtype == FLOAT8:
@@ -238,16 +264,27 @@ def _dense(call, n, length, options):
     keys = slots(call, n, start, length + added)
     for x in "kv":
         cache = call[f"{x}_cache"]
-        dense.append(bits(cache)[keys].view(cache.dtype).double() * _scale_of(call, x))
+        dense.append(bits(cache)[keys].view(cache.dtype).double() * _scale_of(call, x, n))
     return [tensor[None] for tensor in dense]
+
+
+def _with_earlier_keys(draft_mask, n, queries, keys):
+    """Sequence n's draft mask, as a mask over all its keys."""
+    marks = draft_mask[(None,) * (3 - draft_mask.dim())]
+    marks = marks[n % len(marks), :queries, :queries].expand(queries, queries)
+    return torch.cat([marks.new_ones(queries, keys), marks], dim=1)[:, queries:]
 
 
 def _meaning(n, q, k, options):
     """The reference's options for sequence n alone."""
     own, entry = dict(options), slice(n, n + 1)
-    own.pop("batch_invariant", None)
+    for name in ("batch_invariant", "out"):
+        own.pop(name, None)
     for name in own.keys() & {"mask", "bias"}:
         own[name] = reference.part_of(own[name], entry, q.shape[1], k.shape[1])
+    if "draft_mask" in own:
+        drafts = _with_earlier_keys(own.pop("draft_mask"), n, q.shape[1], k.shape[1])
+        own["mask"] = drafts & own["mask"] if "mask" in own else drafts
     if "alibi_slopes" in own:
         slopes = own["alibi_slopes"][..., None, None]
         own["alibi_slopes"] = reference.part_of(slopes, entry, 1, 1)[..., 0, 0]
@@ -263,6 +300,13 @@ def _meaning(n, q, k, options):
     if mask_mod := own.get("mask_mod"):
         own["mask_mod"] = lambda b, *others: mask_mod(b + n, *others)
     return reference.Options(**own)
+
+
+def largest_scores(call, n, **options):
+    """Of sequence n's rows, in float64. The call must have run."""
+    ended = copy_to("cpu", call)
+    q, k, _ = (x.to(call["q"].device) for x in _dense(ended, n, _lengths_of(ended)[n], options))
+    return reference.scores(q, k, _meaning(n, q, k, options))[0].amax(dim=-1)
 
 
 def _measure(dense, dtype, meaning):
@@ -329,6 +373,7 @@ def check_cache(call, *, apart=False, **options):
     __tracebackhide__ = True
     before = copy_to("cpu", call)
     results = decode(call, **options)
+    assert results.out is options.get("out", results.out)
     assert_decoded(results, before, call, apart=apart, **options)
     for name in call.keys() & {"q", "new_k", "new_v", "cache_lengths", "page_table"}:
         if isinstance(call[name], torch.Tensor):

@@ -1,5 +1,6 @@
 """Seeded random calls with a cache: all of its features, with all of attention's options."""
 
+import math
 from typing import NamedTuple
 
 import pytest
@@ -8,10 +9,17 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from cache_harness import bits, cache_call, check_cache
-from harness import DTYPES, dropout, logits, random_mask, slopes
+from harness import DTYPES, coin_flips, dropout, logits, random_mask, slopes
 from seeds import seed_examples
 from test_layouts import LAYOUTS
-from test_random_calls import BLOCK_SIZES, SWITCHES, draw_bias, draw_broadcast, draw_mask
+from test_random_calls import (
+    BLOCK_SIZES,
+    SWITCHES,
+    draw_bias,
+    draw_broadcast,
+    draw_layout,
+    draw_mask,
+)
 
 
 class Variant(NamedTuple):
@@ -30,19 +38,20 @@ class Variant(NamedTuple):
 
 GPU_VARIANTS = [
     Variant("paged-rotary", 128),
-    Variant("float8-paged-rotary-window-sinks", 64),
-    Variant("float8-mask-softcap", 128, dtype=torch.float16),
-    Variant("rotary-sparse-dropout-window-mask", 96, dtype=torch.float16),
-    Variant("paged-sparse-bias-alibi-softcap", 50, 61, float32_bias=True),
-    Variant("float8-rotary-dropout-bias-sinks", 256),
-    Variant("paged-window-mask-alibi-softcap-sinks", 192, 128, torch.float16),
+    Variant("paged-prefix-drafts", 128),
+    Variant("float8-paged-prefix-rotary-window-sinks", 64),
+    Variant("float8-drafts-mask-softcap", 128, dtype=torch.float16),
+    Variant("prefix-rotary-sparse-dropout-window-mask", 96, dtype=torch.float16),
+    Variant("paged-prefix-drafts-sparse-bias-alibi-softcap", 50, 61, float32_bias=True),
+    Variant("float8-drafts-rotary-dropout-bias-sinks", 256),
+    Variant("paged-prefix-drafts-window-mask-alibi-softcap-sinks", 192, 128, torch.float16),
     Variant("float8-paged-rotary-alibi", 27, 40),
     Variant("paged-rotary-bias-sinks", 512, 320),
-    Variant("paged-rotary-window-mask-bias", 80, dtype=torch.float32),
+    Variant("paged-prefix-drafts-rotary-window-mask-bias", 80, dtype=torch.float32),
     Variant("float8-sparse-alibi-softcap-sinks", 24, 72, torch.float32),
 ]
 
-FEATURES = ["float8", "paged", "rotary", *SWITCHES]
+FEATURES = ["float8", "paged", "prefix", "drafts", "rotary", *SWITCHES]
 ANY_VARIANT = st.builds(
     Variant,
     features=st.tuples(*(st.sampled_from(["", name]) for name in FEATURES)).map("-".join),
@@ -55,7 +64,16 @@ ANY_VARIANT = st.builds(
 
 # Longest first, since Hypothesis favours the first and the smallest.
 LENGTHS = st.sampled_from(range(400, 0, -1)) | st.sampled_from([1500, 256, 127, 64, 15, 0, -1])
+PREFIXES = st.sampled_from([300, 256, 37, 1, 0, 1400])
 QUERIES = st.sampled_from([1, 1, 2, 3, 5, 8, 17, 70])
+
+
+def appending_apart(lengths, prefix, page_size):
+    """Lengths with which only the first sequence appends to the slots that all share."""
+    if page_size is None:
+        return [lengths[0], *[-1] * len(lengths[1:])]
+    shared = math.ceil(prefix / page_size) * page_size
+    return [lengths[0], *(length if length < 0 else max(length, shared) for length in lengths[1:])]
 
 
 def draw_cache_call(draw, variant, device, number):
@@ -70,6 +88,10 @@ def draw_cache_call(draw, variant, device, number):
     most = max(queries) if isinstance(queries, list) else queries
     new = draw(st.sampled_from([None, None, 1, 6, *([] if "rotary" in on else [0])]))
     kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([4, 1, 2, 3, 7, 16]))
+    page_size = draw(st.sampled_from([16, 1, 3, 48, 64, 256])) if "paged" in on else None
+    prefix = draw(PREFIXES) if "prefix" in on else 0
+    if prefix and new != 0:
+        lengths = appending_apart(lengths, prefix, page_size)
     call = cache_call(
         lengths,
         device,
@@ -80,7 +102,7 @@ def draw_cache_call(draw, variant, device, number):
         kv_heads=kv_heads,
         dim=variant.dim,
         v_dim=variant.v_dim,
-        page_size=draw(st.sampled_from([16, 1, 3, 48, 64, 256])) if "paged" in on else None,
+        page_size=page_size,
         room=draw(st.sampled_from([0, 1, 700])),
         starts=each(st.integers(0, 140)) if draw(st.booleans()) else None,
         shuffled=draw(st.booleans()),
@@ -88,9 +110,13 @@ def draw_cache_call(draw, variant, device, number):
         interleaved=draw(st.booleans()),
         tables=draw(st.sampled_from([torch.float32, variant.dtype])),
         float8="float8" in on,
+        own_scales=draw(st.booleans()),
+        prefix=prefix,
         integers=draw(st.sampled_from([torch.int32, torch.int64])),
         seeds=range(number, number + count),
     )
+    if prefix and draw(st.booleans()):
+        call["shared_prefix"] = call["cache_lengths"].new_tensor(prefix)
     if name := draw(st.none() | st.sampled_from(list(LAYOUTS))):
         for x in ("k_cache", "v_cache"):
             moved = LAYOUTS[name](call[x])
@@ -98,6 +124,20 @@ def draw_cache_call(draw, variant, device, number):
             call[x] = moved
     most = max(most, 1)
     return call, (count, kv_heads * group, most, max(*lengths, 0) + max(most, 6))
+
+
+def draw_drafts(draw, whole, device, number):
+    count, _, queries, _ = whole
+    extents = draw_broadcast(draw, (count, queries, queries))
+    density = draw(st.sampled_from([0.5, 0.05, 0.95]))
+    return draw_layout(draw, coin_flips(extents, device, density=density, seed=number + 1))
+
+
+def draw_out(draw, call):
+    """No `out`, or one in any layout."""
+    name = draw(st.none() | st.sampled_from(list(LAYOUTS)))
+    shape = *call["q"].shape[:-1], call["v_cache"].shape[-1]
+    return {} if name is None else {"out": LAYOUTS[name](call["q"].new_empty(shape))}
 
 
 def draw_options(draw, variant, whole, device, number):
@@ -112,6 +152,7 @@ def draw_options(draw, variant, whole, device, number):
         "dropout": lambda: dropout(draw(st.integers(1, 60)) / 100, device, number),
         "window": lambda: {"window": (draw(bounds), draw(st.none() | bounds))},
         "mask": lambda: {"mask": draw_mask(draw, whole, device, number)},
+        "drafts": lambda: {"draft_mask": draw_drafts(draw, whole, device, number)},
         "bias": lambda: {"bias": draw_bias(draw, whole, device, number, variant)},
         "alibi": lambda: {
             "alibi_slopes": slopes(
@@ -145,7 +186,8 @@ def assert_holds(variants, device, examples, salt=0):
     def holds(variant, data):
         number = data.draw(st.integers(0, 99))
         call, whole = draw_cache_call(data.draw, variant, device, number)
-        check_cache(call, **draw_options(data.draw, variant, whole, device, number))
+        options = draw_options(data.draw, variant, whole, device, number)
+        check_cache(call, **options, **draw_out(data.draw, call))
 
     holds()
 

@@ -213,17 +213,26 @@ def with_a_cache(_, device, roles):
     options = {"causal": True, "return_lse": True, "batch_invariant": True}
     if "b" not in roles:
         options["page_table"] = torch.tensor([[2], [0], [1]], device=device)
+    drafts = torch.arange(12, device=device).view(3, 2, 2) % 3 == 0
+    scales = torch.linspace(0.5, 2, 3 * k.shape[2], device=device).view(3, -1)
 
     def step(q, k, v, new_k, new_v):
         out, lse = ioattn.attention_with_cache(
             q, k, v, lengths, new_k=new_k, new_v=new_v, **options
         )
-        again = ioattn.attention_with_cache(q, k, v, 7)
-        return [whole(x) for x in (out, lse, again, k, v)]
+        again, dense, merged = (torch.empty_like(q) for _ in range(3))
+        assert ioattn.attention_with_cache(q, k, v, 7, draft_mask=drafts, out=again) is again
+        assert ioattn.attention(q, k, v, out=dense) is dense
+        assert ioattn.merge([out, again], [lse, lse], out=merged)[0] is merged
+        scaled = ioattn.attention_with_cache(
+            q, *(x.to(torch.float8_e4m3fn) for x in (k, v)), 7, k_scale=scales, v_scale=scales
+        )
+        return [whole(x) for x in (out, lse, again, k, v)], [*map(whole, (dense, merged, scaled))]
 
     tensors = q, k, v, new.k, new.v
     found = step(*(sharded(x.clone(), roles, "b.h.") for x in tensors))
-    assert_identical(found, step(*tensors))
+    for actual, expected in zip(found, step(*tensors), strict=True):
+        assert_identical(actual, expected)
 
 
 @pytest.mark.parametrize("roles", ["bh", "h"])

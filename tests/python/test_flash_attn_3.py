@@ -4,6 +4,7 @@ import inspect
 import math
 import sys
 from itertools import accumulate
+from unittest import mock
 
 import pytest
 import torch
@@ -225,6 +226,33 @@ def test_kvcache(device, cache, case):
     theirs = {name: value for name, value in theirs.items() if name != "deterministic"}
     schedule = fa3.get_scheduler_metadata(3, 20, 64, 8, 2, 64, call["cache_lengths"])
     assert_decoded(run_kvcache(call, scheduler_metadata=schedule, **theirs), before, call, **ours)
+
+
+def test_descales_of_an_8_bit_cache(device):
+    call = cache_call([40, 0, 9], device, page_size=16, float8=True, own_scales=True)
+    before, descales = copy_to("cpu", call), {f"{x}_descale": call[f"{x}_scale"] for x in "kv"}
+    assert_decoded(run_kvcache(call, **descales), before, call)
+    with pytest.raises(RuntimeError, match=r"^v_descale is missing"):
+        run_kvcache(call, k_descale=call["k_scale"])
+    call = cache_call([40, 9], device, new=0, float8=True, own_scales=True)
+    out, lse, _, _ = fa3._flash_attn_forward(
+        *map(call.get, ["q", "k_cache", "v_cache"]),
+        seqused_k=call["cache_lengths"],
+        **{f"{x}_descale": call[f"{x}_scale"] for x in "kv"},
+    )
+    assert_decoded(Decoded(out, lse), copy_to("cpu", call), call)
+
+
+@pytest.mark.parametrize(
+    "cache", [{}, {"kv_batch_idx": torch.tensor([1, 0])}], ids=["dense", "rows"]
+)
+def test_out_is_written_directly_unless_it_is_an_input(cache):
+    q, k, v, *_ = random_inputs(Shape(queries=5, keys=9), "cpu")
+    expected, out = fa3._flash_attn_forward(q, k, v, **cache)[0], torch.empty_like(q)
+    with mock.patch.object(torch.Tensor, "copy_", side_effect=AssertionError):
+        assert fa3._flash_attn_forward(q, k, v, out_=out, **cache)[0] is out
+    assert fa3._flash_attn_forward(q, k, v, out_=q, **cache)[0] is q
+    assert_identical([out, q], [expected, expected])
 
 
 def test_forward_entry_point_with_a_cache():
