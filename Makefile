@@ -5,6 +5,7 @@
 #   make test-all     the same, compiling GPU kernels for every architecture and not just a sample,
 #                     and drawing the random tests' examples from a new seed
 #   make test-newest  the Python tests on the newest PyTorch, in place of the oldest supported
+#   make test-vllm    the back end for vLLM, in vLLM's own layers and in its whole engine
 #   make test-asan    the C++ CPU tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make test-neon    a sample of them for AArch64, under emulation
 #   make lint         formatters in check mode, clang-tidy, ruff, mypy and the layers' order
@@ -31,7 +32,7 @@ sources = $(shell find include src python tests examples -name '*.$(1)' | sort)
 CXX_FILES = $(foreach suffix,h c cpp cuh,$(call sources,$(suffix))) .ci/nvrtc_prelude.h
 
 .PHONY: demo test test-cpp test-example test-python test-all test-asan test-neon package cpp
-.PHONY: test-newest lint format sanitize clean
+.PHONY: test-newest test-vllm lint format sanitize clean
 .NOTPARALLEL:
 
 $(BIN)/pip:
@@ -97,6 +98,13 @@ test-newest:
 	$(VENV)-newest/bin/python -m pip install --upgrade --no-deps \
 	  --target $(BUILD)/newest/libraries/with-timm torchvision
 	$(MAKE) $(NEWEST) test-python
+
+# vLLM takes some 10 GB, so CI leaves this out.
+test-vllm:
+	$(MAKE) VENV=$(VENV)-vllm $(VENV)-vllm/vllm.group
+	$(VENV)-vllm/bin/python -m pip install --no-deps --no-build-isolation \
+	  -Cbuild-dir=$(BUILD)/vllm .
+	$(VENV)-vllm/bin/pytest tests/vllm $(PYTEST_FLAGS)
 
 # These two builds have no GPU back end.
 test-asan test-neon: override export IOATTN_REQUIRE_GPU = 0

@@ -28,7 +28,7 @@ PYTHON: Layers = [
     ("_trace",),
     ("_ops",),
     ("_api",),
-    ("compat", "distributed", "transformers"),
+    ("compat", "distributed", "transformers", "vllm"),
     ("_pickles", "_warmup"),
     ("",),
     ("bench",),
@@ -37,12 +37,13 @@ PYTHON: Layers = [
     ("__main__",),
 ]
 PRIVATE_TORCH = re.compile(r"\b(torch|forward_ad)(\.\w+)*\._[A-Za-z]")
-#: These private attributes are NamedTuple's and transformers'. Any other that the package uses but
-#: does not define is taken for PyTorch's, since a variable does not show whose object it holds.
+#: These private attributes are NamedTuple's, transformers' and vLLM's. Any other that the package
+#: uses but does not define is taken for PyTorch's, as a variable does not show what it holds.
 NOT_TORCH = {
     *("_asdict", "_fields", "_replace"),
     *("_attn_implementation_internal", "_from_config", "_supports_flash_attn", "_supports_sdpa"),
     "_kv_token_views",
+    *("_k_scale", "_v_scale"),
 }
 
 
