@@ -15,9 +15,7 @@ from ioattn.compat import flash_attn_3
 
 CPU = torch.device("cpu")
 ONCE = Timing(rounds=0)
-#: The options that these kinds need are not in the library yet.
-WAITING = ("tree", "prefix")
-KINDS = [kind.name for kind in serve.KINDS["cpu"] if kind.name not in WAITING]
+KINDS = [kind.name for kind in serve.KINDS["cpu"]]
 
 
 def outcome_of(kind, name="ioattn", dtype=None):
@@ -28,9 +26,7 @@ def outcome_of(kind, name="ioattn", dtype=None):
 
 def test_serve_checks_and_times_every_kind_of_step(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cpu_peak", lambda dtype: 1e12)
-    done = cli(
-        "bench", "--suite", "serve", "--device", "cpu", "--cases", *KINDS, "--output", tmp_path
-    )
+    done = cli("bench", "--suite", "serve", "--device", "cpu", "--output", tmp_path)
     assert done.status == 0, done.out
     cells = Results.load(tmp_path / "serve.json").cells
     assert [cell.case["kind"] for cell in cells] == KINDS
@@ -52,7 +48,7 @@ def test_the_calls_of_fa3_do_the_same_work(kind, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "ignored"),
-    [("prefill", "causal"), ("mixed", "causal"), ("e4m3", "v_scale")],
+    [("prefill", "causal"), ("mixed", "causal"), ("tree", "draft_mask"), ("e4m3", "v_scale")],
 )
 def test_an_ignored_option_is_caught(monkeypatch, kind, ignored):
     right = ioattn.attention_with_cache
