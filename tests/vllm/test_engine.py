@@ -33,7 +33,7 @@ RANDOM_MODELS = {"gemma3_text": MIXED, "bloom": {}}
 
 @contextmanager
 def engine(model, **settings):
-    """Steps of at most 32 tokens cut the long prompts into chunks, beside other requests' tokens."""
+    """Steps of at most 32 tokens cut long prompts into chunks, beside other requests' tokens."""
     defaults = {
         "dtype": "float32",
         "max_model_len": 128,

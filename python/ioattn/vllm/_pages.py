@@ -32,7 +32,7 @@ class Pages(NamedTuple):
     def store(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
         """Token t goes to slots[t], unless that is negative or missing, as it is for padding.
 
-        Each token appends as a sequence of its own, whose page table lists the whole cache in order.
+        Each token appends as a sequence of its own, whose page table lists all pages in order.
         Its slot is then its length, and a negative length marks it as idle.
         """
         tokens = len(slots)
