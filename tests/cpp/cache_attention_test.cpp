@@ -260,6 +260,56 @@ TEST_P(CacheUse, TreeMask) {
   check(inputs);
 }
 
+TEST_P(CacheUse, DraftMask) {
+  // The drafts cross a tile's edge, and the last sequence has fewer keys than queries.
+  for (const CacheSizes& sizes :
+       {CacheSizes{.lengths = {61, -1, 0}, .queries = 6, .page_size = 16, .starts = {0, 0, 2}},
+        {.lengths = {40, 2}, .queries = 5, .new_tokens = std::nullopt},
+        {.lengths = {9, 30, 5, 70}, .packed = {67, 0, 4, 1}, .after = 2, .heads = 2}}) {
+    CacheInputs inputs = inputs_of(sizes, {.causal = !sizes.new_tokens});
+    add_random_drafts(inputs);
+    inputs.layout = {.gap = 1, .signs = {1, -1, 1, -1}};
+    check(inputs);
+  }
+}
+
+TEST_P(CacheUse, DraftMaskBroadcasts) {
+  for (const Shape& shape : {Shape{1, 3, 1, 3}, {2, 1, 1, 3}, {2, 3, 1, 1}}) {
+    CacheInputs inputs = inputs_of({.lengths = {20, 0}, .queries = 3});
+    inputs.draft_mask = Array(shape, 1);
+    inputs.draft_mask->values[1] = inputs.draft_mask->values[5] = 0;
+    check(inputs);
+  }
+}
+
+TEST_P(CacheUse, SharedPrefix) {
+  // The first sequence ends within the prefix, and the third starts beyond it.
+  CacheInputs inputs = inputs_of({.lengths = {20, 90, 85, -1, 80},
+                                  .queries = 2,
+                                  .page_size = 16,
+                                  .starts = {0, 3, 75, 0, 0},
+                                  .shared_prefix = 70},
+                                 kCausalCall);
+  check(inputs);
+  inputs.prefix_is_tensor = true;
+  inputs.index_dtype = DType::int64;
+  check(inputs);
+  check({.lengths = {30, 45, 0},
+         .new_tokens = std::nullopt,
+         .rows = {1, 1, 0},
+         .shared_prefix = 999});
+}
+
+TEST_P(CacheUse, Float8WithScalesForEachSequence) {
+  for (const Integers& packed : {Integers{}, {1, 2, 19}}) {
+    CacheInputs inputs = inputs_of(
+        {.lengths = {40, -1, 9}, .packed = packed, .after = 1, .rows = {2, 0, 1}, .float8 = true},
+        kCausalCall);
+    add_own_scales(inputs);
+    check(inputs);
+  }
+}
+
 TEST_P(CacheUse, SoftcapAlibiAndSinks) {
   // A sequence without keys has its sink, and an idle one has none. Split keys count it once.
   CacheInputs inputs = inputs_of({.lengths = {many_keys(), 0, -1, 30},
@@ -283,9 +333,11 @@ TEST_P(CacheUse, EveryOptionAtOnce) {
                                     .after = 1,
                                     .page_size = 16,
                                     .rows = {2, 0, 1},
-                                    .starts = {5, 3, 0}},
+                                    .starts = {5, 3, 0},
+                                    .shared_prefix = packed.empty() ? 21 : 0},
                                    kEveryOption);
     add_rotary(inputs, 6, true, dtype());
+    add_random_drafts(inputs);
     add_operands(inputs, [](Inputs& like) {
       add_every_operand(like);
       add_random_blocks(like, 16, 32, 0.8, {3, 4});

@@ -170,6 +170,37 @@ TEST_F(CacheValidation, Scales) {
   expect_refused("v_scale", "only a cache of float8_e4m3 has scales");
 }
 
+TEST_F(CacheValidation, ScalesOfEachSequence) {
+  t.k_scale = {t.k_scale.data, DType::float32, {3, 2}, {0, 1}};
+  expect_refused("k_scale", "its batch size must be 1 or 2");
+}
+
+TEST_F(CacheValidation, DraftMask) {
+  const bool mark = true;
+  for (const auto& [shape, detail] : {std::pair{Dims{3, 3, 3}, "its batch size must be 1 or 2"},
+                                      {Dims{4, 3}, "its query count must be 1 or 3"},
+                                      {Dims{2, 3, 2}, "its draft count must be 1 or 3"},
+                                      {Dims{2, 1, 3, 3}, "(batch, queries, queries)"}}) {
+    t.draft_mask = {&mark, DType::boolean, shape};
+    expect_refused("draft_mask", detail);
+  }
+  t.draft_mask = t.cache_lengths;
+  expect_refused("draft_mask", "it must be bool");
+}
+
+TEST_F(CacheValidation, SharedPrefix) {
+  const std::int32_t length = 0;
+  t.shared_prefix = -1;
+  expect_refused("shared_prefix", "it must not be negative");
+  t.shared_prefix_tensor = {&length, DType::int32, {1}};
+  expect_refused("shared_prefix", "it must have no axes");
+  t.shared_prefix_tensor = {&length, DType::float32};
+  expect_refused("shared_prefix", "it must be int32 or int64");
+  t.shared_prefix_tensor = {&length, DType::int32};
+  t.shared_prefix = 1;
+  expect_refused("shared_prefix", "both as a number and as a tensor");
+}
+
 TEST_F(CacheValidation, Overlaps) {
   t.k_cache.strides[0] = 0;
   expect_refused("k_cache", "must not overlap");

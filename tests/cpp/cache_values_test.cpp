@@ -203,6 +203,42 @@ TEST_P(CacheValues, OperandsCoverTheNewKeys) {
   expect_fault(inputs, "bias", "but sequence 1 has (2, 48)");
 }
 
+TEST_P(CacheValues, DraftMaskCoversPackedQueries) {
+  for (const Shape& shape : {Shape{1, 3, 1, 4}, {1, 1, 1, 3}}) {
+    CacheInputs inputs = inputs_of({.lengths = {20, 5, 0}, .packed = {3, 4, 2}});
+    inputs.draft_mask = Array(shape, 1);
+    expect_fault(inputs, "draft_mask", "covers 3 queries, but sequence 1 has 4");
+  }
+}
+
+TEST_P(CacheValues, ScalesOfEachSequence) {
+  CacheInputs inputs = inputs_of({.lengths = {3, 4, 5}, .float8 = true});
+  add_own_scales(inputs);
+  inputs.layout = {.gap = 1, .signs = {1, -1, 1, -1}};
+  inputs.v_scale[4] = 0;
+  expect_refused(inputs, "v_scale", "at index (2, 0); a scale must be positive and finite");
+}
+
+TEST_P(CacheValues, PrefixThatIsNotShared) {
+  for (const bool is_tensor : {false, true}) {
+    // The first sequence is too short to disagree with either of the others.
+    CacheInputs inputs =
+        inputs_of({.lengths = {9, 50, -1, 40}, .page_size = 16, .shared_prefix = 20});
+    inputs.prefix_is_tensor = is_tensor;
+    inputs.shared_prefix = 33;
+    expect_refused(inputs, "shared_prefix",
+                   "sequences 1 and 3 have position 32 in different pages");
+    inputs.shared_prefix = -1;
+    expect_refused(inputs, "shared_prefix", "is -1; it must not be negative");
+    const ScopedVariable checks("IOATTN_CHECK", "1");
+    inputs.shared_prefix = 32;
+    check(inputs);
+  }
+  CacheInputs rows = three(0);
+  rows.shared_prefix = 1;
+  expect_refused(rows, "shared_prefix", "sequences 0 and 1 have position 0 in different rows");
+}
+
 IOATTN_TEST_ON(CacheValues,
                (std::vector<Backend>{{"baseline", DType::float32}, {"gpu", DType::bfloat16}}));
 

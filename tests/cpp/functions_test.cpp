@@ -156,6 +156,18 @@ TEST_P(Functions, AnIndexOutOfRangeThrowsOrReadsTheNearestElement) {
   expect_like(meaning, options);
 }
 
+TEST_P(Functions, OnlyFloat64CallsCaptureFloat64) {
+  const Buffer gain(Array({1, 1, 1, 1}, 1), DType::float64, device());
+  const ConstTensor captured = gain.tensor({0});
+  const Options options = {.score_mod = score_function([&](Arg score, Arg b, Arg, Arg, Arg) {
+                             return score * at(captured, {b});
+                           })};
+  const Tensors tensors = with_functions(batched({.queries = 3, .keys = 3}), options);
+  const auto make_plan = [&] { plan(tensors.for_forward(), tensors.options); };
+  if (dtype() == DType::float64) return make_plan();
+  expect_refusal(make_plan, "score_mod", "only a call on float64 inputs");
+}
+
 TEST_P(Functions, EmptyTensors) {
   const Function causal = mask_function([](Arg, Arg, Arg i, Arg j) { return j <= i; });
   for (Inputs meaning : empty_inputs(dtype())) {

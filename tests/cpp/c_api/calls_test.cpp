@@ -108,6 +108,16 @@ TEST_P(CInterface, Float8CacheWithPackedQueries) {
   check_cache(inputs);
 }
 
+TEST_P(CInterface, DraftsOnASharedPrefix) {
+  CacheInputs inputs =
+      inputs_of({.lengths = {40, 33}, .queries = 3, .page_size = 16, .shared_prefix = 20});
+  add_random_drafts(inputs);
+  for (const bool is_tensor : {false, true}) {
+    inputs.prefix_is_tensor = is_tensor;
+    check_cache(inputs);
+  }
+}
+
 TEST_P(CInterface, MaxScores) {
   expect_as_in_cpp([](const auto& call) {
     const Tensors tensors(random_inputs(dtype(), {1, 20, 30}), device());

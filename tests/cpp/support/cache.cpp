@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <random>
-#include <set>
 #include <utility>
 
 namespace ioattn::testing {
@@ -53,11 +53,15 @@ std::pair<int, int> slot_of(const CacheInputs& in, int row, int position) {
 }
 
 /// The first and the last page stay unused, so that a clamped page id meets NaN.
-int deal_pages(const std::vector<Tenant>& tenants, int page_size, Array& table) {
-  std::set<std::pair<int, int>> used;
+int deal_pages(const std::vector<Tenant>& tenants, int page_size, int prefix, Array& table) {
+  // A page is known by its owner and its entry, and has the rows that name it. Nobody owns the
+  // pages of the prefix.
+  std::map<std::pair<int, int>, std::vector<int>> used;
   for (const Tenant& t : tenants) {
-    for (int p = std::min(t.start, std::max(t.length, 0)); p < t.end(); ++p) {
-      used.emplace(t.row, p / page_size);
+    const int first = std::min(t.start, std::max(t.length, 0));
+    for (int p = 0; p < t.end(); ++p) {
+      const bool shared = p - p % page_size < prefix;
+      if (shared || p >= first) used[{shared ? -1 : t.row, p / page_size}].push_back(t.row);
     }
   }
   std::vector<int> ids(used.size());
@@ -67,7 +71,10 @@ int deal_pages(const std::vector<Tenant>& tenants, int page_size, Array& table) 
   const int garbage[] = {-1, 2'000'000'000, pages, -2'000'000'000, 0};
   for (std::size_t n = 0; n < table.values.size(); ++n) table.values[n] = garbage[n % 5];
   auto id = ids.begin();
-  for (const auto& [row, entry] : used) table(0, row, 0, entry) = *id++;
+  for (const auto& [page, rows] : used) {
+    for (const int row : rows) table(0, row, 0, page.second) = *id;
+    ++id;
+  }
   return pages;
 }
 
@@ -102,7 +109,8 @@ std::pair<double, double> turned_terms(const Angles& angles, int position, const
   return c == first ? std::pair{x * cos, -y * sin} : std::pair{x * sin, y * cos};
 }
 
-double scale_at(const std::vector<double>& scales, int head) {
+double scale_at(const CacheInputs& in, const std::vector<double>& scales, int s, int head) {
+  if (in.own_scales) return scales[s * in.k.shape[2] + head];
   return scales.empty() ? 1 : scales[head % scales.size()];
 }
 
@@ -131,7 +139,7 @@ void expect_appended(const CacheInputs& in, bool keys, const Array& actual, int 
       const Shape at = {t.batch, t.first_query + i, h, c};
       const auto [x, y] = keys && in.rotary ? turned_terms(*in.rotary, t.length + i, *tokens, at)
                                             : std::pair{(*tokens)(at[0], at[1], h, c), 0.0};
-      const double scale = scale_at(keys ? in.k_scale : in.v_scale, h);
+      const double scale = scale_at(in, keys ? in.k_scale : in.v_scale, s, h);
       const bool exact = (y == 0 && scale == 1 && x == round_to(in.dtype, x)) || std::isinf(x);
       const double error = exact ? 0 : 2 * epsilon * (std::abs(x) + std::abs(y));
       const auto stored = [&](double value) { return round_to(in.cache_dtype, value / scale); };
@@ -146,13 +154,14 @@ void expect_appended(const CacheInputs& in, bool keys, const Array& actual, int 
 }
 
 /// What has no page is NaN.
-Array gathered(const CacheInputs& in, const Tenant& t, const Array& cache,
+Array gathered(const CacheInputs& in, int s, const Array& cache,
                const std::vector<double>& scales) {
+  const Tenant t = tenant_of(in, s);
   Array keys({1, t.keys(), cache.shape[2], cache.shape[3]}, kNan);
   for_each_index({1, t.keys(), cache.shape[2], 1}, [&](int, int j, int h, int) {
     const auto [page, index] = slot_of(in, t.row, t.start + j);
     if (page < 0 || page >= cache.shape[0]) return;
-    const double scale = scale_at(scales, h);
+    const double scale = scale_at(in, scales, s, h);
     for (int c = 0; c < cache.shape[3]; ++c) keys(0, j, h, c) = cache(page, index, h, c) * scale;
   });
   return keys;
@@ -168,20 +177,33 @@ Array turned_queries(const CacheInputs& in, const Tenant& t, const Array& q) {
   return turned;
 }
 
+/// What both the mask and the draft mask show to sequence `s`.
+Operand mask_with_drafts(const CacheInputs& in, int s) {
+  const Tenant t = tenant_of(in, s);
+  const Operand drafts = {.values = *in.draft_mask};
+  Array visible({1, t.queries, in.q.shape[2], t.keys()});
+  for_each_index(visible.shape, [&](int, int i, int h, int j) {
+    const int draft = t.queries - (t.keys() - j);
+    const bool shown = draft < 0 || drafts(s, i, 0, draft) != 0;
+    visible(0, i, h, j) = shown && (!in.mask || (*in.mask)(s, i, h, j) != 0) ? 1 : 0;
+  });
+  return {.values = visible, .dtype = DType::boolean};
+}
+
 /// A plain call for sequence `s`, after empty ones that leave it its number.
 Inputs plain_call(const CacheInputs& in, int s, const CacheResults& actual) {
   const Tenant t = tenant_of(in, s);
   Inputs alone = {.dtype = in.dtype,
                   .options = in.options,
                   .q = queries_of(in, in.q, s),
-                  .k = gathered(in, t, actual.k, in.k_scale),
-                  .v = gathered(in, t, actual.v, in.v_scale),
+                  .k = gathered(in, s, actual.k, in.k_scale),
+                  .v = gathered(in, s, actual.v, in.v_scale),
                   .dout = Array({1, t.queries, in.q.shape[2], in.v.shape[3]}),
                   .dropout_seed = in.dropout_seed,
                   .cu_seqlens_q = Integers(s + 1),
                   .cu_seqlens_k = Integers(s + 1),
                   .blocks = in.blocks,
-                  .mask = in.mask,
+                  .mask = in.draft_mask ? mask_with_drafts(in, s) : in.mask,
                   .bias = in.bias,
                   .slopes = in.slopes,
                   .sinks = in.sinks,
@@ -228,6 +250,7 @@ CacheInputs cache_inputs(DType dtype, const CacheSizes& s, const Options& option
   in.lengths = s.lengths;
   in.rows = s.rows;
   in.starts = s.starts;
+  in.shared_prefix = s.shared_prefix;
   if (!s.packed.empty()) in.cu_seqlens_q = {s.before};
   for (const std::int64_t n : s.packed) in.cu_seqlens_q.push_back(in.cu_seqlens_q.back() + n);
   const int batch = in.packed() ? 1 : static_cast<int>(s.lengths.size());
@@ -249,7 +272,7 @@ CacheInputs cache_inputs(DType dtype, const CacheSizes& s, const Options& option
   }
   if (s.page_size > 0) {
     in.page_table = Array({1, rows, 1, (slots + s.page_size - 1) / s.page_size});
-    rows = deal_pages(tenants, s.page_size, *in.page_table);
+    rows = deal_pages(tenants, s.page_size, s.shared_prefix, *in.page_table);
     slots = s.page_size;
   }
   in.k = Array({rows, slots, s.kv_heads, s.dim}, kNan);
@@ -283,6 +306,24 @@ void add_rotary(CacheInputs& inputs, int pairs, bool interleaved, DType dtype) {
     angles.sin(0, position, 0, pair) = round_to(dtype, std::sin(angle));
   });
   inputs.rotary = angles;
+}
+
+void add_random_drafts(CacheInputs& inputs) {
+  int most = 1;
+  for (const Tenant& t : tenants_of(inputs)) most = std::max(most, t.queries);
+  Array marks =
+      random_array({static_cast<int>(inputs.lengths.size()), most, 1, most}, DType::float32, 7);
+  for (double& mark : marks.values) mark = mark > 0 ? 1 : 0;
+  inputs.draft_mask = marks;
+}
+
+void add_own_scales(CacheInputs& inputs) {
+  inputs.own_scales = true;
+  inputs.k_scale = inputs.v_scale = std::vector<double>(inputs.lengths.size() * inputs.k.shape[2]);
+  for (int n = 0; n < std::ssize(inputs.k_scale); ++n) {
+    inputs.k_scale[n] = 0.375 + 0.125 * (n % 7);
+    inputs.v_scale[n] = 2.25 - 0.25 * (n % 5);
+  }
 }
 
 void add_operands(CacheInputs& inputs, const std::function<void(Inputs&)>& add) {
@@ -330,8 +371,21 @@ CacheBuffers::CacheBuffers(const CacheInputs& in, Device device)
   if (in.page_table) tensors.page_table = kept(*in.page_table, in.index_dtype).tensor({1, 3});
   if (!in.rows.empty()) tensors.cache_rows = vector_of(in.rows, in.index_dtype);
   if (!in.starts.empty()) tensors.cache_starts = vector_of(in.starts, in.index_dtype);
-  if (!in.k_scale.empty()) tensors.k_scale = vector_of(in.k_scale, DType::float32);
-  if (!in.v_scale.empty()) tensors.v_scale = vector_of(in.v_scale, DType::float32);
+  const auto scales_of = [&](const std::vector<double>& values) {
+    if (!in.own_scales) return vector_of(values, DType::float32);
+    Array array({1, static_cast<int>(in.lengths.size()), 1, in.k.shape[2]});
+    array.values = values;
+    return kept(array, DType::float32).tensor({1, 3});
+  };
+  if (!in.k_scale.empty()) tensors.k_scale = scales_of(in.k_scale);
+  if (!in.v_scale.empty()) tensors.v_scale = scales_of(in.v_scale);
+  if (in.draft_mask) tensors.draft_mask = kept(*in.draft_mask, DType::boolean).tensor({0, 1, 3});
+  if (in.prefix_is_tensor) {
+    const Array length({1, 1, 1, 1}, static_cast<double>(in.shared_prefix));
+    tensors.shared_prefix_tensor = kept(length, in.index_dtype).tensor({});
+  } else {
+    tensors.shared_prefix = in.shared_prefix;
+  }
   if (!in.rotary) return;
   tensors.rotary = {.cos = kept(in.rotary->cos, in.rotary->dtype).tensor({1, 3}),
                     .sin = kept(in.rotary->sin, in.rotary->dtype).tensor({1, 3}),

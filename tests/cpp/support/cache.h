@@ -25,6 +25,8 @@ struct CacheSizes {
   Integers rows, starts;
   Integers seeds;  ///< Of each sequence's values. By default, its number.
   bool float8 = false;
+  /// The pages that hold so many first positions are shared. Without pages, `rows` must agree.
+  int shared_prefix = 0;
 };
 
 struct Angles {
@@ -42,6 +44,11 @@ struct CacheInputs : Inputs {
   std::optional<Array> page_table;  ///< (1, rows, 1, pages in a row)
   std::optional<Angles> rotary;
   std::vector<double> k_scale, v_scale;  ///< None, one, or one for each KV head.
+  bool own_scales = false;  ///< Each sequence then has one of both scales for each KV head.
+  std::optional<Array>
+      draft_mask;  ///< (sequences, queries, 1, queries), where any extent may be 1.
+  std::int64_t shared_prefix = 0;
+  bool prefix_is_tensor = false;
   Layout cache_layout;
   Layout layout;  ///< Of the other tensors.
 };
@@ -52,6 +59,12 @@ CacheInputs cache_inputs(DType dtype, const CacheSizes& sizes, const Options& op
 
 /// With tables that just reach the last new token or query.
 void add_rotary(CacheInputs& inputs, int pairs, bool interleaved, DType dtype);
+
+/// One that just covers the longest sequence, and shows each draft with an even chance.
+void add_random_drafts(CacheInputs& inputs);
+
+/// Different ones for each sequence and KV head.
+void add_own_scales(CacheInputs& inputs);
 
 /// `add` gives masks and the like to packed inputs of the same lengths, from which they are taken.
 void add_operands(CacheInputs& inputs, const std::function<void(Inputs&)>& add);
