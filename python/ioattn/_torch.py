@@ -188,8 +188,47 @@ def raw_apply(function: type[Function]) -> Callable[..., Any]:
 
 
 def version_of(tensor: Tensor) -> int | None:
-    """It grows with each write in place. A tensor that was made in inference mode has none."""
+    """It grows with each write in place. A tensor that was made in inference mode has none.
+
+    Inside torch.compile it counts the writes of the graph that is being traced.
+    """
+    if is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        version: int | None = None
+        comptime(_load_version)
+        return version
     return None if tensor.is_inference() else tensor._version
+
+
+def _load_version(context: Any) -> None:
+    """Sets `version` in `version_of`, from the stand-in on which Dynamo runs each operator."""
+    _set_local(context, "version", version_of(context.get_local("tensor").as_fake()))
+
+
+def made_in_this_graph(value: object) -> bool:
+    """Whether torch.compile is tracing, and its graph makes `value` anew in each run."""
+    made = False
+    if is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_load_made)
+    return made
+
+
+def _load_made(context: Any) -> None:
+    """Sets `made` in `made_in_this_graph`. Dynamo has a source for all that comes from outside."""
+    _set_local(context, "made", _tracer_of(context).symbolic_locals["value"].source is None)
+
+
+def _set_local(context: Any, name: str, constant: object) -> None:
+    from torch._dynamo.variables import ConstantVariable
+
+    _tracer_of(context).symbolic_locals[name] = ConstantVariable.create(constant)
+
+
+def _tracer_of(context: Any) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
 
 
 def unbacked_size() -> Any:
@@ -257,7 +296,7 @@ def captured(function: Any, name: str) -> Any:
 
 def _load_value(context: Any) -> None:
     """Sets `value` in `captured`, from Dynamo's record of a function made while it traces."""
-    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    tracer = _tracer_of(context)
     variables = tracer.symbolic_locals
     cells = getattr(variables["function"], "closure", None)
     if cells is not None:

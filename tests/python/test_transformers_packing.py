@@ -1,13 +1,18 @@
 """Samples that are packed into one row stay apart, whichever way the batch says so."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import ioattn
+from ioattn.transformers._attend import attend
 from test_transformers import build, eager_logits, tokens
 from transformers_harness import ROUNDING, VISIBLE, distance, logits_of, switch, transformers
 
 SIZES = [70, 1, 129]
+LAYER = torch.nn.Module().eval()
 create_causal_mask = transformers.masking_utils.create_causal_mask
 
 
@@ -106,6 +111,67 @@ def test_reused_mask_follows_refilled_positions(mode, compiled):
             assert distance(found[0], logits) < ROUNDING
 
 
+def attend_twice(mask, q, position_ids):
+    """Two layers that take their mask as it is, as a pipeline's later stage does."""
+    outs = [attend(LAYER, q, q, q, mask, position_ids=position_ids)[0] for _ in range(2)]
+    return torch.stack(outs)
+
+
+def attend_apart(q, period):
+    parts = [sdpa(part, part, part, is_causal=True) for part in q.split(period, 2)]
+    return torch.cat(parts, 2).transpose(1, 2).expand(2, -1, -1, -1, -1)
+
+
+@pytest.mark.parametrize("later", ["eager", "compiled", "captured"])
+@pytest.mark.parametrize("made_from_positions", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_mask_that_outlives_its_graph_follows_refilled_positions(
+    mode, made_from_positions, later, monkeypatch
+):
+    config, q = build("llama").config, torch.randn(1, 2, 21, 8)
+
+    def first_stage(positions):
+        given = positions if made_from_positions else None
+        mask = create_causal_mask(config, torch.empty(1, 21, 0), None, None, position_ids=given)
+        return mask, attend_twice(mask, q, positions)
+
+    torch.compiler.reset()
+    compile = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    second_stage = compile(attend_twice) if later == "compiled" else attend_twice
+    with mode():
+        positions = torch.arange(21)[None].clone()
+        mask, out = compile(first_stage)(positions)
+        assert distance(out, attend_apart(q, 21)) < ROUNDING
+        if later == "captured":
+            for name in ("is_initialized", "is_current_stream_capturing"):
+                monkeypatch.setattr(torch.cuda, name, lambda: True)
+        for period in (8, 5, 21):
+            positions.copy_(torch.arange(21) % period)
+            assert distance(second_stage(mask, q, positions), attend_apart(q, period)) < ROUNDING
+
+
+@pytest.mark.parametrize("tracer", ["compile", "export"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_positions_may_be_refilled_within_a_graph(mode, tracer):
+    config = build("llama").config
+
+    class Model(torch.nn.Module):
+        def forward(self, q, positions):
+            mask = create_causal_mask(config, torch.empty(1, 21, 0), None, None)
+            before = attend_twice(mask, q, positions)
+            positions[0].remainder_(8)
+            return before, attend_twice(mask, q, positions)
+
+    torch.compiler.reset()
+    with mode():
+        q, positions = torch.randn(1, 2, 21, 8), torch.arange(21)[None].clone()
+        if tracer == "compile":
+            model = torch.compile(Model(), fullgraph=True, backend="aot_eager")
+        else:
+            model = torch.export.export(Model(), (q, positions.clone())).module()
+        assert distance(model(q, positions), [attend_apart(q, n) for n in (21, 8)]) < ROUNDING
+
+
 @torch.no_grad()
 def test_cuda_graph_does_not_keep_the_samples_of_its_warmup(device, monkeypatch):
     """The CPU can only pretend to capture one, and refills behind the back of the version."""
@@ -137,6 +203,21 @@ def test_samples_are_counted_once_for_all_layers(mode):
     with mode(), torch.profiler.profile() as profile:
         model(**collated())
     assert [event.name for event in profile.events()].count("aten::nonzero") == 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_graph_counts_samples_once_for_all_layers(mode):
+    model, targets = build("llama"), []
+
+    def backend(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    model.compile(backend=backend)
+    with mode():
+        model(**collated())
+    assert sum("sequence_offsets" in target for target in targets) == 1
 
 
 @pytest.mark.parametrize("batch", BATCHES)

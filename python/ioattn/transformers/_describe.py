@@ -57,8 +57,6 @@ def describe_mask(
 ) -> LazyMask | Tensor | None:
     # With a static cache generate() makes the mask, and the model then asks for it again.
     if isinstance(attention_mask, LazyMask):
-        if attention_mask.recorded:  # It has outlived its run, so its position_ids may be new.
-            attention_mask.packing = None
         return attention_mask
     sees_all = mask_function is masking_utils.bidirectional_mask_function and attention_mask is None
     if sees_all and allow_is_bidirectional_skip:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ioattn._torch import jit_tracing, tree_map_only, version_of
+from ioattn._torch import jit_tracing, made_in_this_graph, tree_map_only, version_of
 from ioattn.transformers._padding import can_read, read_padding
 from ioattn.transformers._pattern import Pattern
 
@@ -26,16 +26,23 @@ def _is_recording() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
 
 
+def _is_exporting() -> bool:
+    """Whether Python itself runs this call for a graph, as under a non-strict export."""
+    return is_compiling() and not is_dynamo_compiling()
+
+
 class _Packing(NamedTuple):
     """The pattern that some position_ids gave.
 
     Attributes:
         stamp: It tells whether they have been refilled since. It is their version or, if they have
             none, a copy. It is None if neither could be taken.
+        in_graph: Whether a graph found the pattern. Its stamp then means nothing outside it.
     """
 
     position_ids: Tensor
     stamp: int | Tensor | None
+    in_graph: bool
     pattern: Pattern
 
 
@@ -51,7 +58,7 @@ class LazyMask:
         padding: Bool (batch, 1, 1, keys), which the pattern already takes into account.
         reduced: The cheapest form of the same pattern, for layers that are not compiled.
         unread: Whether the first such layer is to call `reduce_padding`.
-        recorded: Whether the mask was made inside a graph.
+        exported: Whether the mask was made under a non-strict export.
         packing: What a layer last found in its position_ids.
     """
 
@@ -72,11 +79,17 @@ class LazyMask:
         self.device = device
         self.built: Tensor | None = None
         self.unread = False
-        self.recorded = _is_recording()
+        self.exported = _is_exporting()
         self.packing: _Packing | None = None
 
     def current_pattern(self, position_ids: Tensor | None = None) -> Pattern:
         """The form of the pattern that the running layer is to use."""
+        # A graph cannot tell that a row holds one sample, so it gives that row offsets too. Later
+        # layers drop them, and read their own position_ids as they do under any other mask.
+        offsets = None if position_ids is None else self.pattern.offsets
+        if offsets is not None and not self._is_made_in_each_run() and len(offsets[0]) == 2:
+            whole = Pattern(self.pattern.window, self.pattern.anchor, self.pattern.mask)
+            return whole.resolved(1, *self.shape[2:])
         if is_compiling():
             return self.pattern
         if self.unread:
@@ -105,28 +118,31 @@ class LazyMask:
 
     def remember(self, position_ids: Tensor, pattern: Pattern) -> None:
         """Keeps the pattern that `position_ids` gave, for `recall` in later layers."""
-        stamp: int | Tensor | None = None
-        if not _is_recording():
-            stamp = version_of(position_ids)
-            if stamp is None and can_read(position_ids):
-                stamp = position_ids.clone()
-        elif not self.recorded:
+        in_graph = _is_recording()
+        if in_graph and not self._is_made_in_each_run():
             return
-        self.packing = _Packing(position_ids, stamp, pattern)
+        stamp: int | Tensor | None = version_of(position_ids)
+        if stamp is None and can_read(position_ids):
+            stamp = position_ids.clone()
+        self.packing = _Packing(position_ids, stamp, in_graph, pattern)
 
     def recall(self, position_ids: Tensor) -> Pattern | None:
         """None unless these position_ids were remembered, and still hold the same values."""
-        # A graph cannot check for a refill, so it trusts only a mask that is made anew in each run.
-        recording = _is_recording()
-        packing = self.packing if self.recorded or not recording else None
+        # A graph cannot check for a refill between its runs, so it trusts only a mask of its own.
+        in_graph = _is_recording()
+        packing = None if in_graph and not self._is_made_in_each_run() else self.packing
         if packing is None or packing.position_ids is not position_ids:
             return None
-        _, stamp, pattern = packing
-        if recording:
-            return pattern
-        if type(stamp) is int:
-            return pattern if stamp == version_of(position_ids) else None
-        return pattern if isinstance(stamp, Tensor) and stamp.equal(position_ids) else None
+        if packing.in_graph != in_graph or packing.stamp is None:
+            return None
+        if isinstance(packing.stamp, Tensor):
+            return packing.pattern if packing.stamp.equal(position_ids) else None
+        return packing.pattern if packing.stamp == version_of(position_ids) else None
+
+    def _is_made_in_each_run(self) -> bool:
+        """Whether the graph that is being recorded makes this mask. Nothing tells one CUDA graph's
+        capture or one jit trace from the next, so no mask counts as theirs."""
+        return self.exported if _is_exporting() else made_in_this_graph(self)
 
     def tensor(self) -> Tensor:
         if self.built is None:
