@@ -22,6 +22,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import Function, forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -252,10 +253,50 @@ def custom_operator_name(function: Any) -> str | None:
     return None if name.startswith("aten::") else name
 
 
-def activation_memory_budget() -> float:
+def after_outermost_trace(tracer: Any, action: Callable[[Any, Any], None]) -> None:
+    """Calls action(graph, owner) once the graph is complete that `tracer` or a tracer around it
+    makes. The module `owner` holds that graph's subgraphs."""
+    from torch.fx.experimental import proxy_tensor
+
+    session = proxy_tensor._CURRENT_MAKE_FX_TRACER
+    while session is not None and session.parent_tracer is not None:
+        session = session.parent_tracer
+        tracer = session.fx_tracer
+    graph = tracer.graph
+    create_node = graph.create_node
+    if getattr(create_node, "action", None) is action:
+        return
+
+    def create_and_act(kind: str, *arguments: Any, **keywords: Any) -> Any:
+        node = create_node(kind, *arguments, **keywords)
+        if kind == "output":
+            vars(graph).pop("create_node", None)
+            action(graph, tracer.root)
+        return node
+
+    vars(create_and_act)["action"] = action
+    graph.create_node = create_and_act
+
+
+def has_backward_pass(graph: torch.fx.Graph) -> bool:
+    """Whether it holds both passes, for the compiler to divide."""
+    return any("tangents" in str(node.target) for node in graph.find_nodes(op="placeholder"))
+
+
+def honour_saves(graph: torch.fx.Graph, owner: torch.nn.Module) -> None:
+    """A memory budget of exactly 0 overrides the marks of values that must be saved, so this gives
+    `graph` the next larger one."""
     from torch._functorch import config
 
-    return config.activation_memory_budget
+    least = sys.float_info.min
+    if config.activation_memory_budget == 0:
+        graph.find_nodes(op="placeholder")[-1].meta["memory_budget"] = least
+    # Later releases let a program annotate nodes with a budget, on which all subgraphs must agree.
+    key = getattr(torch.fx.traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None)
+    subgraphs = [each.graph for each in owner.modules() if isinstance(each, torch.fx.GraphModule)]
+    for node in (node for each in (graph, *subgraphs) for node in each.nodes):
+        if node.meta.get("custom", {}).get(key) == 0:
+            node.meta["custom"] = node.meta["custom"] | {key: least}
 
 
 def unregister(library: torch.library.Library) -> None:

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch._functorch import config
+from torch.compiler import nested_compile_region
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ioattn
@@ -144,12 +145,109 @@ def test_inductor_gives_two_like_calls_two_masks(device, budget):
     assert torch.equal(third, dtwin[0, :, 0].T != 0)
 
 
-def test_frozen_attention_is_recomputed_with_its_mask(device):
+def region(function):
+    """The decorator writes to its argument, which other tests share."""
+    return nested_compile_region(lambda *arguments: function(*arguments))
+
+
+def seeded(q, k, v, seed):
+    return ioattn.attention(q, k, v, dropout_p=P, dropout_seed=seed)
+
+
+def draw(q):
+    return torch.randint(2**62, (2,), device=q.device)
+
+
+plain_region, seeded_region = region(plain), region(seeded)
+drawing_region = region(lambda q: (q.sin(), draw(q)))
+
+
+def seed_from_floats(q, k, v):
+    return seeded(q, k, v, (torch.rand(2, device=q.device) * 1e9).long())
+
+
+def seed_from_a_region(q, k, v):
+    q, seed = drawing_region(q)
+    return seeded_region(q, k, v, seed)
+
+
+REGIONS = {
+    "layers": region(between_layers(plain)),
+    "own seed": region(own_seed),
+    "float seed": region(seed_from_floats),
+    "seed from outside": lambda q, k, v: seeded_region(q, k, v, draw(q)),
+    "seed from a region": seed_from_a_region,
+    "checkpoint inside": region(checkpointed),
+    "checkpoint outside": lambda *qkv: checkpoint(plain_region, *qkv, use_reentrant=False),
+    "region inside": region(between_layers(plain_region)),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "budget"),
+    [
+        *((case, 0.0) for case in REGIONS),
+        *(("layers", 0.3), ("checkpoint outside", 1.0), ("region inside", 1.0)),
+    ],
+)
+def test_one_mask_in_a_nested_region(device, case, budget):
+    with config.patch(activation_memory_budget=budget):
+        assert_one_mask(compiled(between_layers(REGIONS[case]), device=device), device)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_each_call_of_a_region_has_its_own_mask(device, backend):
+    def model(q, k, v, twin):
+        return plain_region(q, k, v), plain_region(q, k, v), plain_region(q, k, twin)
+
+    q, k, v = leaves(device)
+    twin, eye = v.detach().clone().requires_grad_(), v.detach()
+    with config.patch(activation_memory_budget=0.0):
+        outs = compiled(model, backend)(q, k, v, twin)
+        dv, dtwin = torch.autograd.grad(outs, (v, twin), (eye, 0 * eye, eye))
+    first, second, third = (out[0, :, 0] != 0 for out in outs)
+    assert len(torch.stack([first, second, third]).unique(dim=0)) == 3
+    assert torch.equal(first, dv[0, :, 0].T != 0)
+    assert torch.equal(third, dtwin[0, :, 0].T != 0)
+
+
+def test_a_branch_must_be_given_its_seed(device):
+    """The backward pass of torch.cond runs the branch again, whatever the budget."""
+
+    def drawing(q, k, v):
+        return torch.cond(q.sum() > 0, plain, plain, (q, k, v))
+
+    def given(q, k, v):
+        return torch.cond(q.sum() > 0, seeded, seeded, (q, k, v, draw(q)))
+
+    with pytest.raises(Exception, match=r"drawn inside cond.* pass it in as dropout_seed"):
+        compiled(drawing, device=device)(*leaves(device))
+    with torch.no_grad():
+        compiled(drawing, device=device)(*leaves(device))
+    with config.patch(activation_memory_budget=0.0):
+        assert_one_mask(compiled(given, device=device), device)
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.autograd.graph, "region_activation_memory_budget"),
+    reason="this PyTorch has only a global budget",
+)
+@pytest.mark.parametrize("attend", [plain, plain_region], ids=["plain", "region"])
+def test_one_mask_under_a_local_budget(device, attend):
+    def model(q, k, v):
+        with torch.autograd.graph.region_activation_memory_budget(0.0):
+            return attend(q, k, v)
+
+    assert_one_mask(compiled(model, device=device), device)
+
+
+@pytest.mark.parametrize("attend", [plain, plain_region], ids=["plain", "region"])
+def test_frozen_attention_is_recomputed_with_its_mask(device, attend):
     """Only a later layer's gradient needs the output."""
     q, k, v = (x.detach() for x in leaves(device))
     weight = torch.eye(LENGTH, device=device, requires_grad=True)
     with config.patch(activation_memory_budget=0.0):
-        out = compiled(lambda *qkv: plain(*qkv)[0, :, 0] @ weight, device=device)(q, k, v)
+        out = compiled(lambda *qkv: attend(*qkv)[0, :, 0] @ weight, device=device)(q, k, v)
         (dweight,) = torch.autograd.grad(out, weight, weight.detach())
     assert torch.equal(dweight.T != 0, out != 0)
 
