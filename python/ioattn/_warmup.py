@@ -65,7 +65,8 @@ def warmup(
     Args:
         config: A transformers config, as an object or a dict. transformers builds its model
             without weights, and each kind of layer gives dim, v_dim, window, mask, bias, softcap,
-            sinks and, in training, dropout, where those are left at None. It also gives dtype.
+            sinks and, in training, dropout and the mask_mod that keeps one row's samples apart
+            under torch.compile, where those are left at None. It also gives dtype.
             Without a model_type, its fields, or those of its text_config, describe one layer: dtype
             or torch_dtype; head_dim, or the width and the heads; qk_nope_head_dim, qk_rope_head_dim
             and v_head_dim; sliding_window and use_sliding_window; attn_logit_softcapping; alibi;
@@ -111,13 +112,16 @@ def warmup(
         "score_mod": score_mod,
         "mask_mod": mask_mod,
     }
-    counts = [_warm(device, **keywords) for keywords in keywords_by_layer(config, given)]
+    counts = [_warm(device, **keywords) for keywords in keywords_by_layer(config, given, device)]
     return WarmupCounts(*map(sum, zip(*counts, strict=True)))
 
 
-def keywords_by_layer(config: object, given: dict[str, Any]) -> list[dict[str, Any]]:
+def keywords_by_layer(
+    config: object, given: dict[str, Any], device: Device
+) -> list[dict[str, Any]]:
     """For each kind of layer, `given` with what the config says in the place of each None."""
     layers, result = layers_of(config), []
+    in_one_row = None
     given = {name: value for name, value in given.items() if value is not None}
     dtype = _required("dtype", given["dtype"] if "dtype" in given else dtype_of(config), config)
     for layer in layers:
@@ -130,9 +134,20 @@ def keywords_by_layer(config: object, given: dict[str, Any]) -> list[dict[str, A
             "dropout": layer.dropout and bool(given.get("training")),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
         }
+        if stated.pop("packs") and given.get("training"):
+            stated["mask_mod"] = in_one_row = in_one_row or _packed_row_function(device)
         if (keywords := stated | given) not in result:
             result.append(keywords)
     return result
+
+
+def _packed_row_function(device: Device) -> MaskMod:
+    """The mask_mod by which compiled training keeps the samples of one row apart."""
+    from ioattn.transformers._packing import same_sequence_function
+
+    gpu = _gpu_index(device)
+    starts = torch.ones(1, 2, dtype=torch.bool, device="cpu" if gpu is None else gpu)
+    return same_sequence_function(starts)
 
 
 def _warm(

@@ -22,9 +22,11 @@ SAMPLE = {
     "llama": {"text"},
     "deberta-v2": {"text"},
     "bridgetower": {"image"},
+    "conditional_detr": {"image"},
     "deepseek_v4": {"text"},
     "deepseek_v32": {"text"},
     "diffusion_gemma": {"text"},
+    "florence2": {"image"},
     "llava": {"text", "image"},
     "qwen3_vl": {"text", "image"},
     "gemma4_audio": {"audio"},
@@ -34,8 +36,6 @@ SAMPLE = {
 }
 #: Patterns of the type and batch that ioattn refuses, and the keyword that its error names.
 REFUSED = {"deepseek_v4 offsets": "cu_seq_lens_q", "inkling2.*": "sinks"}
-#: Their layers do not state all their head dims, so a warm-up misses some.
-UNKNOWN_DIMS = {"conditional_detr", "florence2"}
 #: Neither has a flash path. Their layers make masks of their own, which say all there is to say.
 NOT_PACKED = {"doge", "glm5_next", "glm5_next_text"}
 PACKING = "position_ids", "cu_seq_lens_q"
@@ -267,5 +267,5 @@ def test_model_type(kind, calls, monkeypatch):
                 wrong[modality, name] = errors
     assert not wrong
     assert bool(calls or words) != (f"no effect on {type(model).__name__}," in told)
-    if calls and kind not in UNKNOWN_DIMS:
+    if calls:
         assert not not_warmed(config, calls)

@@ -114,7 +114,17 @@ def test_a_config_fills_in_what_keywords_leave_open(models, form, config, keywor
         ({"model_type": "gpt_oss"}, {}, [(64, 64, "window", "mask", "sinks")]),
         ({"model_type": "deepseek_v3"}, {}, [(192, 128, "mask")]),
         ({"model_type": "t5"}, {}, [(64, 64, torch.bfloat16, "mask")]),
-        ({"model_type": "bert"}, {"training": True}, [(64, 64, "mask", "dropout", "training")]),
+        (
+            {"model_type": "bert"},
+            {"training": True},
+            [(64, 64, "mask", "dropout", "training", "functions")],
+        ),
+        (
+            GEMMA3,
+            {"training": True, "mask": False, "window": False},
+            [(72, 72, "training"), (256, 256, "training", "functions")],
+        ),
+        ({"model_type": "vit"}, {"training": True}, [(64, 64, "mask", "training")]),
         ({"model_type": "bloom"}, {}, [(8, 8, "mask", "alibi")]),
     ],
     ids=lambda value: value.get("model_type", "") if isinstance(value, dict) else "",
@@ -127,6 +137,51 @@ def test_transformers_gives_the_real_layers(models, config, keywords, expected):
         ioattn.warmup(form, device="cpu", dtype=torch.bfloat16, **keywords)
         assert models == [(torch.bfloat16, *layer) for layer in expected]
         assert repr(form) == before
+
+
+def test_florence2_needs_no_kernel_that_depends_on_its_image(models):
+    """Its channel attention has a head dim of 1024 here, which is more than any kernel takes."""
+    harness = pytest.importorskip("transformers_harness")
+    ioattn.transformers.register()
+    config = harness.transformers.Florence2VisionConfig(
+        depths=[1, 1], embed_dim=[16, 32], num_heads=[2, 2], num_groups=[2, 2], window_size=4
+    )
+    model = harness.transformers.Florence2VisionBackbone(config).eval()
+    image = torch.randn(1, 3, 128, 128)
+    expected = model(image).last_hidden_state
+    with harness.using_ioattn(model) as calls:
+        assert harness.distance(model(image).last_hidden_state, expected) < harness.ROUNDING
+    whole = harness.transformers.Florence2Config(vision_config=config)
+    ioattn.warmup(whole, device="cpu", dtype=torch.float32)
+    assert {call["dims"] for call in calls} == {(8, 8), (16, 16)} < {seen[1:3] for seen in models}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_training_warms_the_function_of_a_compiled_packed_row(cli, tmp_path, monkeypatch, dtype):
+    transformers = pytest.importorskip("transformers")
+    ioattn.transformers.register()
+    sizes = {"vocab_size": 9, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, dtype=dtype)
+    config.save_pretrained(tmp_path)
+    warmed, right = [], _core.warmup
+    monkeypatch.setattr(
+        _core, "warmup", lambda *a, **k: warmed.append(k["functions"]) or right(*a, **k)
+    )
+    done = cli("warmup", "--config", tmp_path / "config.json", "--training", "--device", "cpu")
+    assert "--dim 32 --mask --training, and for a packed row: 0 kernels" in done.out
+    ((code, captured),) = [functions.values() for functions in warmed]
+
+    def backend(graph, _):
+        (call,) = [node for node in graph.graph.nodes if "ioattn.attention" in str(node.target)]
+        arguments = [*call.args, *call.kwargs.values()]
+        assert code in arguments
+        return graph
+
+    model = transformers.AutoModel.from_config(config, attn_implementation="ioattn").train()
+    torch.compiler.reset()
+    model.compile(backend=backend, fullgraph=True)
+    model(torch.ones(1, 9).long(), position_ids=torch.arange(9)[None] % 5)
+    assert (captured.dtype, captured.dim()) == (torch.int64, 1)
 
 
 @pytest.mark.parametrize(

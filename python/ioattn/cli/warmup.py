@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     device = choose_device(args.device)
     began, compiled, found = time.perf_counter(), 0, 0
     try:
-        for keywords in _layers(config, given):
+        for keywords in _layers(config, given, device):
             counts = ioattn.warmup(device=device, **keywords)
             compiled, found = compiled + counts.compiled, found + counts.from_disk
             print(f"{_describe(keywords)}: {counts.kernels} kernels", flush=True)
@@ -86,24 +86,24 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _layers(config: object, given: dict[str, Any]) -> list[dict[str, Any]]:
+def _layers(config: object, given: dict[str, Any], device: torch.device) -> list[dict[str, Any]]:
     """A warning gets one line, without Python's file name and source."""
     with warnings.catch_warnings(record=True) as caught:
-        layers = keywords_by_layer(config, given)
+        layers = keywords_by_layer(config, given, device)
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         print(f"ioattn warmup: warning: {message}", file=sys.stderr)
     return layers
 
 
 def _describe(keywords: dict[str, Any]) -> str:
-    """As the flags that would warm the same kernels."""
+    """As the flags that would warm the same kernels. Only a config gives a mask_mod."""
     names = {dtype: name for name, dtype in NAMED_DTYPES.items()}
     words = []
     for name, value in keywords.items():
-        if value and (name, value) != ("v_dim", keywords["dim"]):
+        if value and name != "mask_mod" and (name, value) != ("v_dim", keywords["dim"]):
             flag = f"--{name.replace('_', '-')}"
             words.append(flag if value is True else f"{flag} {names.get(value, value)}")
-    return " ".join(words)
+    return " ".join(words) + (", and for a packed row" if "mask_mod" in keywords else "")
 
 
 def _read_config(path: Path) -> dict[str, Any]:

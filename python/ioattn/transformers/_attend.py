@@ -10,8 +10,9 @@ from ioattn._api.cache import attention_with_cache
 from ioattn._ops.arguments import plain_inputs
 from ioattn._ops.eager import attend as run_attention
 from ioattn._ops.options import Keywords, Options, parse
+from ioattn._torch import pytorch_sdpa
 from ioattn.transformers._mask import LazyMask
-from ioattn.transformers._models import NOT_TEXT, is_eager_only
+from ioattn.transformers._models import ACROSS_CHANNELS, NOT_TEXT, is_eager_only
 from ioattn.transformers._packing import (
     can_count,
     offsets_of,
@@ -92,6 +93,8 @@ def attend(
     # As in eager attention, a mask says all there is to say about visibility.
     bias = None
     if attention_mask is None:
+        if type(module).__name__ in ACROSS_CHANNELS:
+            return pytorch_sdpa(query, key, value, scale=scaling).transpose(1, 2), None
         pattern = Pattern(_window(module, is_causal, sliding_window), keys - queries)
     else:
         pattern, bias = _read(attention_mask, batch, queries, keys, position_ids)

@@ -12,7 +12,11 @@ from ioattn._ops.arguments import integer, wrong_type
 
 
 class Layer(NamedTuple):
-    """What decides a layer's kernels, beside the dtype."""
+    """What decides a layer's kernels, beside the dtype.
+
+    Attributes:
+        packs: Whether position_ids may split its one row into samples.
+    """
 
     dim: int | None = None
     v_dim: int | None = None
@@ -23,6 +27,7 @@ class Layer(NamedTuple):
     softcap: bool = False
     sinks: bool = False
     dropout: bool = False
+    packs: bool = False
 
 
 def dtype_of(config: object) -> torch.dtype | None:

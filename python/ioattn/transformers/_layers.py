@@ -13,12 +13,14 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from ioattn.transformers._config import Layer, field
-from ioattn.transformers._models import attention_layers
+from ioattn.transformers._models import ACROSS_CHANNELS, attention_layers, layers_with_positions
 
 _DIMS = "qk_head_dim", "head_dim", "attention_head_size", "head_size", "key_value_proj_dim"
 _WINDOWS = "sliding_window", "local_attention"
 _BIAS_WEIGHTS = "relative", "rpb", "compressor"
 _DROPOUTS = "attention_dropout", "attn_dropout", "dropout", "dropout_prob"
+#: These join each query and key to a position embedding of the same width.
+_DOUBLED = ("ConditionalDetrDecoderCrossAttention",)
 
 
 def build_on_meta(given: Any) -> Any:
@@ -62,11 +64,14 @@ def layers_in(model: Any) -> list[Layer]:
     kinds: dict[tuple[int | None, int | None], Layer] = {}
     parts = [part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)]
     under_float_mask = {each for part in parts if _fills_a_mask(part) for each in part.modules()}
+    with_positions = layers_with_positions(model)
     for _, module, owner in attention_layers(model):
+        if (name := type(module).__name__) in ACROSS_CHANNELS:
+            continue
         layer = _describe(module, owner)
-        layer = layer._replace(bias=layer.bias or module in under_float_mask)
+        bias = layer.bias or module in under_float_mask
+        layer = layer._replace(bias=bias, packs=module in with_positions)
         if layer.dim is None:
-            name = type(module).__name__
             warnings.warn(f"{name} states no head dim, so it is not warmed", stacklevel=1)
             continue
         dims = layer.dim, layer.v_dim
@@ -83,7 +88,7 @@ def _describe(module: Any, owner: Any) -> Layer:
     dim = field(module, *_DIMS) or (round(scale**-2) if isinstance(scale, float) else None)
     rates = (getattr(rate, "p", rate) for rate in (field(module, name) for name in _DROPOUTS))
     return Layer(
-        dim=dim,
+        dim=2 * dim if dim and type(module).__name__ in _DOUBLED else dim,
         v_dim=field(module, "v_head_dim") or dim,
         window=bool(field(module, *_WINDOWS) or field(config, *_WINDOWS)),
         mask=True,  # A tokenizer gives an attention_mask even where it has padded nothing.

@@ -19,6 +19,9 @@ from ioattn.transformers._towers import pack_windows
 
 #: Set on the layers that attend over something else than the model's text, such as an image.
 NOT_TEXT = "_ioattn_not_text"
+#: These attend across channels, with an image's tokens as the head dim. That has no bound, so no
+#: kernel serves them all. Their few scores are left to PyTorch.
+ACROSS_CHANNELS = ("Florence2VisionChannelAttention",)
 
 
 @functools.cache
@@ -141,6 +144,17 @@ def attention_layers(
         yield f"{path}.{kind.__name__}".lower(), module, owner
     for name, child in module.named_children():
         yield from attention_layers(child, owner, f"{path}.{name}")
+
+
+def layers_with_positions(model: Any) -> set[Module]:
+    """Those that the model's position_ids may reach, and split into samples."""
+    _mark_layers(model)
+    return {
+        layer
+        for _, layer, owner in attention_layers(model)
+        if NOT_TEXT not in vars(layer)
+        and (_takes_text(model) or "position_ids" in inspect.signature(owner.forward).parameters)
+    }
 
 
 def _mark_layers(model: Any) -> None:
