@@ -4,6 +4,7 @@ Importing the compiler takes a second, so its names are imported where they are 
 """
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -281,6 +282,14 @@ def after_outermost_trace(tracer: Any, action: Callable[[Any, Any], None]) -> No
 def has_backward_pass(graph: torch.fx.Graph) -> bool:
     """Whether it holds both passes, for the compiler to divide."""
     return any("tangents" in str(node.target) for node in graph.find_nodes(op="placeholder"))
+
+
+def tracing_control_flow_backward() -> bool:
+    """Whether autograd is making the backward graph of an uncompiled torch.cond or its like."""
+    if torch._C._current_graph_task_id() == -1 or torch._guards.TracingContext.try_get():
+        return False
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code.co_name == "materialize_as_graph" for frame, _ in frames)
 
 
 def honour_saves(graph: torch.fx.Graph, owner: torch.nn.Module) -> None:

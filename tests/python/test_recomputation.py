@@ -222,6 +222,9 @@ def test_a_branch_must_be_given_its_seed(device):
 
     with pytest.raises(Exception, match=r"drawn inside cond.* pass it in as dropout_seed"):
         compiled(drawing, device=device)(*leaves(device))
+    with pytest.raises(NotImplementedError, match="pass it in as dropout_seed"):
+        drawing(*leaves(device)).sum().backward()
+    assert_one_mask(given, device)
     with torch.no_grad():
         compiled(drawing, device=device)(*leaves(device))
     with config.patch(activation_memory_budget=0.0):

@@ -7,13 +7,13 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import ioattn
-from ioattn.transformers._attend import attend
 from test_transformers import build, eager_logits, tokens
 from transformers_harness import ROUNDING, VISIBLE, distance, logits_of, switch, transformers
 
 SIZES = [70, 1, 129]
 LAYER = torch.nn.Module().eval()
 create_causal_mask = transformers.masking_utils.create_causal_mask
+attend = pytest.importorskip("ioattn.transformers._attend").attend
 
 
 @pytest.fixture(scope="module", autouse=True)

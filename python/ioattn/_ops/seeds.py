@@ -8,7 +8,7 @@ The marks count only in the outermost graph, to which the draws of nested region
 
 from collections.abc import Iterator
 from operator import getitem
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
@@ -22,6 +22,7 @@ from ioattn._torch import (
     argument_names,
     has_backward_pass,
     honour_saves,
+    tracing_control_flow_backward,
     tree_leaves,
 )
 
@@ -48,13 +49,26 @@ def _trace(
 
 def _save_draws(graph: Graph, owner: Module) -> None:
     if not has_backward_pass(graph):
+        if tracing_control_flow_backward() and _draws(graph, owner):
+            _refuse("a branch or a loop")
         return
     hoist_draws(graph, owner, {})
-    draws = [node for node in _sources(list(_seeds(graph, owner)), owner) if is_draw(node)]
+    draws = _draws(graph, owner)
     for draw in draws:
         draw.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     if draws:
         honour_saves(graph, owner)
+
+
+def _refuse(place: object) -> NoReturn:
+    raise NotImplementedError(
+        f"dropout's seed is drawn inside {place}, whose backward pass may draw another. Draw it"
+        " outside, as torch.randint(2**62, (2,), device=q.device), and pass it in as dropout_seed"
+    )
+
+
+def _draws(graph: Graph, owner: Module) -> list[Node]:
+    return [node for node in _sources(list(_seeds(graph, owner)), owner) if is_draw(node)]
 
 
 def _seeds(graph: Graph, owner: Module) -> Iterator[Node]:
@@ -91,11 +105,7 @@ def _operands_behind(seeds: list[Node], call: Node, body: GraphModule) -> Iterat
     inputs = body.graph.find_nodes(op="placeholder")
     for source in _sources(seeds, body):
         if is_draw(source):
-            raise NotImplementedError(
-                f"dropout's seed is drawn inside {call.target}, whose backward pass may draw"
-                " another. Draw it outside, as torch.randint(2**62, (2,), device=q.device), and"
-                " pass it in as dropout_seed"
-            )
+            _refuse(call.target)
         if is_region(call):
             operands = [operands_of(call)[inputs.index(source)]]
         else:  # Each kind of control flow has its own order of operands.
