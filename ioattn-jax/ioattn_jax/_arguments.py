@@ -75,6 +75,14 @@ def pair(names: tuple[str, str], given: Any) -> dict[str, int]:
     return {name: operator.index(x) for name, x in zip(names, both, strict=True) if x is not None}
 
 
+def block_settings(block_size: int | tuple[int, int]) -> dict[str, int]:
+    """The C interface would take a size of zero for its default."""
+    sizes = pair(("query_block", "key_block"), block_size)
+    if 0 in sizes.values():
+        raise ValueError(f"block_size is {block_size}; it must be at least 16")
+    return sizes
+
+
 def anchor_settings(anchor: str | int) -> dict[str, int]:
     if not isinstance(anchor, str):
         return {"anchor": _ANCHORS["start"], "anchor_position": operator.index(anchor)}

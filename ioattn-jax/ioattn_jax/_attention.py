@@ -21,7 +21,7 @@ def dot_product_attention(
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
-    scale: float | None = None,
+    scale: float | Array | None = None,
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
@@ -60,7 +60,8 @@ def dot_product_attention(
         bias: Added to the scores. It broadcasts to (batch, heads, queries, keys), and gets a
             gradient.
         mask: Bool, True where a key is visible. It broadcasts as the bias does.
-        scale: dim ** -0.5 by default. Like all other plain numbers here, it cannot be traced.
+        scale: dim ** -0.5 by default. A traced one multiplies the query first, which rounds it.
+            The other plain numbers here cannot be traced.
         is_causal: A query sees no key after its own position.
         query_seq_lengths: (batch,). Each entry's later queries are padding, and see no key.
         key_value_seq_lengths: (batch,). Each entry's later keys are padding.
@@ -101,6 +102,9 @@ def dot_product_attention(
     q, k, v = (arguments.with_rank(name, x, 3 if packed else 4) for name, x in inputs.items())
     arguments.check_inputs(q, k, v)
 
+    if isinstance(scale, jax.core.Tracer):
+        q, scale = (q.astype(jnp.promote_types(q.dtype, "float32")) * scale).astype(q.dtype), 1.0
+
     operands = {"q": q, "k": k, "v": v}
     operands |= _score_operands(q, k, bias, mask, block_mask, alibi_slopes, sinks)
     settings: dict[str, Any] = {
@@ -110,7 +114,7 @@ def dot_product_attention(
         **{name: float(x) for name, x in (("scale", scale), ("softcap", softcap)) if x is not None},
         **arguments.anchor_settings(anchor),
         **arguments.pair(("window_left", "window_right"), local_window_size),
-        **arguments.pair(("query_block", "key_block"), block_size),
+        **arguments.block_settings(block_size),
     }
     if packed:
         if cu_seqlens_q is None or cu_seqlens_k is None:

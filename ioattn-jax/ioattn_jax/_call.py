@@ -21,7 +21,8 @@ def call(settings: Settings, wanted: tuple[str, ...], operands: Arrays) -> Array
     results = jax.ffi.ffi_call(TARGET, types)(
         *operands.values(), buffers=" ".join([*operands, *wanted]), **attributes
     )
-    return varying_as(operands, dict(zip(wanted, results, strict=True)))
+    placed = {name: _placed(name, x, operands) for name, x in zip(wanted, results, strict=True)}
+    return varying_as(operands, placed)
 
 
 def varying_as(models: Arrays, arrays: Arrays) -> Arrays:
@@ -37,6 +38,15 @@ def varying_as(models: Arrays, arrays: Arrays) -> Arrays:
 
 def _varying(array: Array) -> frozenset[str]:
     return frozenset(jax.typeof(array).manual_axis_type.varying)
+
+
+def _placed(name: str, result: Array, operands: Arrays) -> Array:
+    """On a mesh with explicit axes, `out` is sharded as q is, and a gradient as its operand is."""
+    model = operands.get("q" if name == "out" else name.removeprefix("d"))
+    if model is None or not any(jax.typeof(model).sharding.spec):
+        return result
+    placed: Array = jax.sharding.reshard(result, jax.typeof(model).sharding)
+    return placed
 
 
 def _type_of(result: str, operands: Arrays) -> jax.ShapeDtypeStruct:

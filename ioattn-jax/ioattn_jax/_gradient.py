@@ -36,11 +36,16 @@ def _forward(
             "alibi_slopes get no gradient; pass them through jax.lax.stop_gradient, or learn them "
             "in a score_mod"
         )
-    kept = "out", "lse", "lse_rest"
+    kept = ("out", "lse", "lse_rest") if _needs_rest(settings, operands) else ("out", "lse")
     results = mappable_call(settings, tuple(dict.fromkeys(kept + wanted)), operands)
     saved = operands | {name: results[name] for name in kept}
     names = dict.fromkeys(name for name in learned if not name.startswith("mask_mod"))
     return {name: results[name] for name in wanted}, (saved, names)
+
+
+def _needs_rest(settings: Settings, operands: Arrays) -> bool:
+    """Rounding the LSE matters in 32 bits or more, and where a whole row's scores may be huge."""
+    return operands["q"].dtype.itemsize > 2 or "bias" in operands or "score_mod" in dict(settings)
 
 
 def _backward(

@@ -106,7 +106,7 @@ def measure(
 
 def main(words: Sequence[str] | None = None) -> None:
     device = jax.devices()[0]
-    grid = GRIDS[device.platform]
+    grid = GRIDS["cpu" if device.platform == "cpu" else "gpu"]
     parser = argparse.ArgumentParser("python -m ioattn_jax.bench", description=__doc__)
     parser.add_argument("--dims", type=int, nargs="+", default=grid.dims)
     parser.add_argument("--lengths", type=int, nargs="+", default=grid.lengths)

@@ -31,6 +31,7 @@ def nnx_layer(**options):
     return nnx.MultiHeadAttention(4, 32, kernel_init=weights, rngs=nnx.Rngs(0), **options)
 
 
+@pytest.mark.exhaustive
 def test_nnx_trains_and_decodes():
     x = normal(2, 3, 32)
     ours, theirs = (nnx_layer(num_kv_heads=2, decode=False, **o) for o in (SWITCH, {}))

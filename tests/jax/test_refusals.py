@@ -35,6 +35,7 @@ straight_through.defjvp(lambda primals, tangents: (jnp.round(*primals), *tangent
         ({"query_seq_lengths": np.float32([1, 2])}, "query_seq_lengths is"),
         ({"implementation": "cudnn"}, "implementation"),
         ({"anchor": "middle"}, "anchor"),
+        ({"block_mask": True, "block_size": 0}, "block_size"),
         ({"dropout_p": 0.1}, "dropout_rng"),
         ({"query": Q[0], "key": K[0], "value": V[0], "cu_seqlens_q": OFFSETS}, "together"),
         ({"mask_mod": lambda b, h, i, j: i - j}, "must return one bool"),

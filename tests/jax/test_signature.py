@@ -58,6 +58,11 @@ def test_bias_and_its_gradient(shape):
     assert_same_passes(*BOTH, *inputs(), normal(*shape))
 
 
+def test_a_traced_scale_and_its_gradient():
+    functions = (lambda q, k, v, scale, f=f: f(q, k, v, scale=scale) for f in BOTH)
+    assert_same_passes(*functions, *inputs(), np.float32(0.3))
+
+
 def test_residual_without_a_batch_axis_or_jit():
     arguments = [x[0] for x in inputs()]
     ours, theirs = (partial(f, return_residual=True) for f in BOTH)
@@ -65,7 +70,9 @@ def test_residual_without_a_batch_axis_or_jit():
     assert not jax.grad(lambda q: ours(q, *arguments[1:])[1].sum())(arguments[0]).any()
 
 
-@pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 128), ("float16", 64)])
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [("bfloat16", 128), pytest.param("float16", 64, marks=pytest.mark.exhaustive)]
+)
 def test_16_bits_err_at_most_twice_as_much_as_unfused_attention(dtype, dim):
     narrow = [x.astype(jnp.dtype(dtype)) for x in inputs(queries=200, keys=300, dim=dim)]
     reference = partial(unfused, change=hiding(lambda b, h, i, j: j <= i))

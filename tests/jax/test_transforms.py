@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from compare import (
@@ -68,6 +68,7 @@ def test_vmap_equals_a_loop(option):
     assert_close(mapped(*slices), [np.stack(x) for x in zip(*looped, strict=True)])
 
 
+@pytest.mark.exhaustive
 def test_checkpointed_layers_in_a_scan():
     def model(function, q, k, v):
         layer = jax.checkpoint(lambda x, _: (x + function(x, k, v, is_causal=True), None))
@@ -76,13 +77,15 @@ def test_checkpointed_layers_in_a_scan():
     assert_same_passes(*(partial(model, f) for f in BOTH), *inputs())
 
 
-def mesh_of(devices):
+def mesh_of(devices, kind=AxisType.Auto):
     """With one GPU, each axis has one shard."""
     side = 2 if len(devices) >= 4 else 1
-    return Mesh(np.reshape(devices[: side * side], (side, side)), ("data", "model"))
+    return Mesh(
+        np.reshape(devices[: side * side], (side, side)), ("data", "model"), axis_types=(kind, kind)
+    )
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_shard_map_by_batch_and_head(devices, check_vma):
     def attend(function, name, q, k, v, gain, sinks):
         return function(q, k, v, sinks=sinks, **{name: lambda s, b, h, i, j: s * gain[j]})
@@ -100,11 +103,23 @@ def test_shard_map_by_batch_and_head(devices, check_vma):
     assert "all-gather" not in jax.jit(sharded).lower(*arguments).compile().as_text()
 
 
+@pytest.mark.exhaustive
 def test_sharded_arguments_outside_shard_map(devices):
     sharding = NamedSharding(mesh_of(devices), P("data", None, "model"))
     assert_same_passes(*BOTH, *jax.device_put(inputs(), sharding))
 
 
+def test_results_keep_an_explicit_sharding(devices):
+    mesh = mesh_of(devices, AxisType.Explicit)
+    passes = jax.jit(lambda *x: jax.vjp(BOTH[0], *x)[1](x[0]))
+    with jax.set_mesh(mesh):
+        arguments = jax.device_put(inputs(), P("data", None, "model"))
+        found = passes(*arguments)
+    assert [jax.typeof(x) for x in found] == [jax.typeof(x) for x in arguments]
+    assert_close(jax.device_get(found), passes(*inputs()))
+
+
+@pytest.mark.exhaustive
 def test_export(devices):
     platform = "cpu" if devices[0].platform == "cpu" else "cuda"
     allowed = [jax.export.DisabledSafetyCheck.custom_call("ioattn_attention")]
