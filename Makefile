@@ -1,13 +1,16 @@
 # Each target installs what it needs into .venv. The machine supplies Python and a C++20 compiler.
 #
 #   make demo         attention beside the standard implementation, on the GPU if there is one
+#   make wheel        an sdist and a manylinux_2_28 wheel in dist/; needs micromamba, or CONDA=conda
 #   make test         the C++ tests, the C++ and C examples, and the Python tests with the manual's code
 #   make test-all     the same, compiling GPU kernels for every architecture and not just a sample,
 #                     and drawing the random tests' examples from a new seed
 #   make test-newest  the Python tests on the newest PyTorch, in place of the oldest supported
 #   make test-vllm    the back end for vLLM, in vLLM's own layers and in its whole engine
+#   make test-jax     the JAX layer, without PyTorch; it needs Python 3.11, as make lint does
 #   make test-asan    the C++ CPU tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make test-neon    a sample of them for AArch64, under emulation
+#   make test-wheel   the demo from the wheel and from the sdist, each installed outside the checkout
 #   make lint         formatters in check mode, clang-tidy, ruff, mypy and the layers' order
 #   make format       rewrites the sources
 #   make sanitize     the C++ GPU tests under compute-sanitizer
@@ -28,11 +31,11 @@ CONFIGURE_TESTS := $(CONFIGURE) -S . -DIOATTN_BUILD_TESTS=ON -DPython_EXECUTABLE
 NVIDIA = $(shell $(BIN)/python -c "import site; print(site.getsitepackages()[0])")/nvidia/cu13
 WITH_NVRTC = LD_LIBRARY_PATH=$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(NVIDIA)/lib
 
-sources = $(shell find include src python tests examples -name '*.$(1)' | sort)
+sources = $(shell find include src python ioattn-jax tests examples -name '*.$(1)' | sort)
 CXX_FILES = $(foreach suffix,h c cpp cuh,$(call sources,$(suffix))) .ci/nvrtc_prelude.h
 
-.PHONY: demo test test-cpp test-example test-python test-all test-asan test-neon package cpp
-.PHONY: test-newest test-vllm lint format sanitize clean
+.PHONY: demo test test-cpp test-example test-python test-all test-asan test-neon package cpp prefix
+.PHONY: wheel test-wheel test-jax lint-jax test-newest test-vllm lint format sanitize clean
 .NOTPARALLEL:
 
 $(BIN)/pip:
@@ -54,19 +57,47 @@ cpp: $(VENV)/build.group
 demo: package
 	$(BIN)/ioattn demo
 
+# The wheel is built from the sdist, by conda-forge's GCC against glibc 2.28. The C++ library of
+# such systems is too old, so the wheel holds its own, hidden. OpenMP's runtime is left out: the
+# extension shares the one that PyTorch has loaded, with its threads and their count.
+CONDA ?= micromamba
+MACHINE := $(shell uname -m)
+CONDA_PLATFORM := linux-$(MACHINE:x86_64=64)
+TOOLCHAIN ?= $(abspath $(BUILD))/toolchain
+PORTABLE_CXX := $(TOOLCHAIN)/bin/$(MACHINE)-conda-linux-gnu-g++
+
+# Unless its specs are edited, the compiler writes its own path into whatever it links.
+$(PORTABLE_CXX):
+	$(CONDA) create --yes --quiet --prefix $(TOOLCHAIN) --override-channels --channel conda-forge \
+	  gxx_$(CONDA_PLATFORM)=12 sysroot_$(CONDA_PLATFORM)=2.28
+	sed -i 's|%{!static:-rpath [^}]*}||' $(TOOLCHAIN)/lib/gcc/*/*/specs
+
+wheel: $(VENV)/wheel.group $(PORTABLE_CXX)
+	rm -rf $(BUILD)/wheel dist/ioattn-*
+	CXX=$(PORTABLE_CXX) LDFLAGS='-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL' \
+	  $(BIN)/python -m build --no-isolation --outdir $(BUILD)/wheel
+	$(BIN)/auditwheel repair --plat manylinux_2_28_$(MACHINE) --only-plat --exclude libgomp.so.1 \
+	  --wheel-dir dist $(BUILD)/wheel/*.whl
+	cp $(BUILD)/wheel/*.tar.gz dist
+
+test-wheel: wheel
+	PYTHON=$(BIN)/python bash .ci/try-packages dist/ioattn-*.whl dist/ioattn-*.tar.gz
+
 # The Python tests build the manual's C and C++ against the package that test-example installs.
 test: export IOATTN_TEST_PREFIX = $(abspath $(BUILD))/prefix
 test: test-cpp test-example test-python
 
 test-all: export IOATTN_TEST_ALL = 1
 test-all: export IOATTN_TEST_SEED ?= $(shell date +%s)
-test-all: test
+test-all: test test-jax
 
 test-cpp: cpp
 	$(WITH_NVRTC) $(BUILD)/cpp/tests/cpp/ioattn_tests --gtest_brief=1
 
-test-example: cpp
+prefix: cpp
 	$(BIN)/cmake --install $(BUILD)/cpp --prefix $(BUILD)/prefix
+
+test-example: prefix
 	$(CONFIGURE) -S examples/cpp -B $(BUILD)/example -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/prefix
 	$(BIN)/cmake --build $(BUILD)/example
 	$(WITH_NVRTC) $(BUILD)/example/attention_example
@@ -106,6 +137,21 @@ test-vllm:
 	  -Cbuild-dir=$(BUILD)/vllm .
 	$(VENV)-vllm/bin/pytest tests/vllm $(PYTEST_FLAGS)
 
+JAX_PYTHON := $(VENV)-jax/bin/python
+JAX_PIP := $(BIN)/python -m pip --python $(JAX_PYTHON)
+JAX_GROUP ?= $(if $(shell command -v nvidia-smi),jax-cuda,jax)
+
+$(VENV)-jax/$(JAX_GROUP).group: pyproject.toml | $(VENV)/build.group
+	$(PYTHON) -m venv --without-pip $(VENV)-jax
+	$(JAX_PIP) install --quiet --group $(JAX_GROUP)
+	$(JAX_PIP) install --quiet --no-deps --group with-flax
+	touch $@
+
+test-jax: $(VENV)-jax/$(JAX_GROUP).group prefix
+	$(JAX_PIP) install --quiet --no-deps --no-build-isolation -Cbuild-dir=$(abspath $(BUILD))/jax \
+	  -Ccmake.define.IOATTN_PREFIX=$(abspath $(BUILD))/prefix ./ioattn-jax
+	$(JAX_PYTHON) -m pytest tests/jax $(PYTEST_FLAGS)
+
 # These two builds have no GPU back end.
 test-asan test-neon: override export IOATTN_REQUIRE_GPU = 0
 
@@ -137,7 +183,12 @@ AS_NVRTC := -x cuda --cuda-device-only --cuda-gpu-arch=sm_90a -nocudainc -nocuda
 UNITS := sed -n 's/.*"file": "\(.*\)".*/\1/p' $(BUILD)/lint/compile_commands.json | sort -u | \
          grep -v -e /nanobind -e googletest -e embedded_headers
 
-lint: $(VENV)/lint.group
+lint-jax: $(VENV)/lint.group $(VENV)-jax/$(JAX_GROUP).group
+	$(BIN)/mypy --python-executable $(JAX_PYTHON) --cache-dir $(BUILD)/mypy-jax ioattn-jax/ioattn_jax
+	$(BIN)/clang-tidy --quiet ioattn-jax/ffi/handlers.cpp -- -std=c++20 -Iinclude \
+	  -isystem $$(echo $(VENV)-jax/lib/*/site-packages/jaxlib/include)
+
+lint: $(VENV)/lint.group lint-jax
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
