@@ -12,8 +12,9 @@ ONLY_ON_A_GPU = 'if device == "cuda":'
 
 
 def pasted(page):
-    """The others are files, which test_manual_shell.py runs."""
-    return [block for block in blocks(page, "python") if not block.file_name]
+    """The others are files, which test_manual_shell.py runs, or JAX's, which tests/jax runs."""
+    loose = [block for block in blocks(page, "python") if not block.file_name]
+    return [block for block in loose if not block.code.startswith("import jax\n")]
 
 
 def cases():
