@@ -4,7 +4,7 @@
 #   make wheel        an sdist and a manylinux_2_28 wheel in dist/; needs micromamba, or CONDA=conda
 #   make test         the C++ tests, the C++ and C examples, and the Python tests with the manual's code
 #   make test-all     the same, compiling GPU kernels for every architecture and not just a sample,
-#                     and drawing the random tests' examples from a new seed
+#                     and drawing the random tests' examples from a new seed; then all of test-jax
 #   make test-newest  the Python tests on the newest PyTorch, in place of the oldest supported
 #   make test-vllm    the back end for vLLM, in vLLM's own layers and in its whole engine
 #   make test-jax     the JAX layer, without PyTorch; it needs Python 3.11, as make lint does
