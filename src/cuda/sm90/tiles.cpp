@@ -36,7 +36,7 @@ bool suits_three_groups(const Problem& problem, int blocks) {
       (held_bias(problem, 64) == 2 && !problem.mask.on() && !problem.changes.slopes.on());
   // Under a softcap the unit for tanh and exp is the limit, and two groups keep it as busy.
   const Features on = features_of(problem);
-  if (has_irregular_mask(problem) || !bias_fits || on.nonlinear() ||
+  if (has_irregular_mask(problem) || !bias_fits || on.softcap != 0 ||
       (on.score_mod & Features::kCostly) != 0)
     return false;
   const rules::Sequences& sequences = problem.sequences;
@@ -58,8 +58,9 @@ ForwardTile forward_tile(const Problem& problem, int blocks) {
   if (width <= 64) {
     tile.groups = suits_three_groups(problem, blocks) ? 3 : 2;
     tile.key_stages = 3;
-    // Two groups leave the tensor cores half idle, so ping-pong would only delay them.
-    tile.ping_pong = tile.groups == 3 ? 1 : 0;
+    // Two groups leave the tensor cores half idle, so ping-pong would only delay them, unless
+    // mask_mod's many partial tiles give one group work to do meanwhile.
+    tile.ping_pong = tile.groups == 3 || problem.mask_mod != nullptr ? 1 : 0;
   } else if (width <= 128) {
     if (bias == 2) tile.query_stages = 1;
     if (bias == 4) tile.keys = 64;
