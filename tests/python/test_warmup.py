@@ -149,7 +149,8 @@ def test_florence2_needs_no_kernel_that_depends_on_its_image(models):
     model = harness.transformers.Florence2VisionBackbone(config).eval()
     image = torch.randn(1, 3, 128, 128)
     expected = model(image).last_hidden_state
-    with harness.using_ioattn(model) as calls:
+    warns = pytest.warns(UserWarning, match="leaves Florence2VisionChannelAttention to PyTorch")
+    with warns, harness.using_ioattn(model) as calls:
         assert harness.distance(model(image).last_hidden_state, expected) < harness.ROUNDING
     whole = harness.transformers.Florence2Config(vision_config=config)
     ioattn.warmup(whole, device="cpu", dtype=torch.float32)

@@ -28,7 +28,7 @@ ACROSS_CHANNELS = ("Florence2VisionChannelAttention",)
 def watch() -> None:
     _after("get_correct_attn_implementation", _refuse_in_tables)
     _after("post_init", _survey)
-    _after("set_attn_implementation", _prepare_layers)
+    _after("set_attn_implementation", _switch)
 
 
 def _after(name: str, action: Callable[[Any], None]) -> None:
@@ -102,10 +102,16 @@ def _prepare_layers(model: Any) -> None:
         pack_windows(layer)
 
 
+def _switch(model: Any) -> None:
+    _prepare_layers(model)
+    _name_channel_attention(model)
+
+
 def _survey(model: Any) -> None:
     _prepare_layers(model)
     if any(_asks_for_ioattn(part) for part in model.modules()) and not _is_part_of_another(model):
         _release_idle_parts(model)
+        _name_channel_attention(model)
 
 
 def _asks_for_ioattn(module: Module) -> bool:
@@ -198,6 +204,20 @@ def _release_idle_parts(model: Any) -> None:
         warnings.warn(
             f'attn_implementation="ioattn" has no effect on {" and ".join(dict.fromkeys(names))},'
             " where no layer calls transformers' AttentionInterface",
+            stacklevel=1,
+        )
+
+
+def _name_channel_attention(model: Any) -> None:
+    kinds = {
+        type(layer).__name__
+        for _, layer, owner in attention_layers(model)
+        if _asks_for_ioattn(owner)
+    }
+    for name in sorted(kinds.intersection(ACROSS_CHANNELS)):
+        warnings.warn(
+            f'attn_implementation="ioattn" leaves {name} to PyTorch, since its head dim grows with'
+            " the image",
             stacklevel=1,
         )
 
