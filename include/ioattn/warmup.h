@@ -43,8 +43,6 @@ struct Model {
   Function mask_mod = {};
   /// It is empty, or says of each tensor of score_mod whether training gives it a gradient.
   std::vector<bool> learned = {};
-  bool draft_mask = false;
-  bool shared_prefix = false;
 };
 
 struct WarmupCounts {

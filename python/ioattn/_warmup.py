@@ -14,7 +14,7 @@ from ioattn.transformers._config import dtype_of, layers_of
 _T = TypeVar("_T")
 _SWITCHES = (
     *("window", "mask", "block_mask", "alibi", "softcap", "sinks", "dropout", "allow_tf32"),
-    *("training", "deterministic", "unaligned", "return_max", "draft_mask", "shared_prefix"),
+    *("training", "deterministic", "unaligned", "return_max"),
 )
 
 
@@ -50,8 +50,6 @@ def warmup(
     deterministic: bool | None = None,
     unaligned: bool = False,
     return_max: bool = False,
-    draft_mask: bool = False,
-    shared_prefix: bool = False,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
 ) -> WarmupCounts:
@@ -107,8 +105,6 @@ def warmup(
         "deterministic": deterministic,
         "unaligned": unaligned,
         "return_max": return_max,
-        "draft_mask": draft_mask,
-        "shared_prefix": shared_prefix,
         "score_mod": score_mod,
         "mask_mod": mask_mod,
     }

@@ -178,8 +178,6 @@ def warmup(
     deterministic: bool,
     unaligned: bool,
     return_max: bool,
-    draft_mask: bool,
-    shared_prefix: bool,
     functions: Mapping[str, object],
     learned: list[bool],
 ) -> tuple[int, int, int]: ...

@@ -30,8 +30,6 @@ SWITCHES = {
     "sinks": "sinks",
     "dropout": "dropout",
     "allow_tf32": "allow_tf32",
-    "draft_mask": "a draft mask",
-    "shared_prefix": "a shared prefix",
     "training": "a backward pass",
     "deterministic": "deterministic gradients",
     "unaligned": "keys or values whose rows do not start on 16 bytes",
