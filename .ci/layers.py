@@ -18,6 +18,7 @@ CPP: Layers = [
     ("cuda/launch",),
     ("cuda/sm80", "cuda/sm90"),
     ("cuda/decode",),
+    ("cuda/prefill",),
     ("cuda/plan",),
     ("api",),
     ("c_api",),

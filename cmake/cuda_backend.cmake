@@ -4,7 +4,8 @@ include(${CMAKE_CURRENT_LIST_DIR}/cuda_headers.cmake)
 
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp)
 file(GLOB_RECURSE device_headers CONFIGURE_DEPENDS
-  src/rules/*.h src/cuda/*.cuh src/cuda/element.h src/cuda/params.h src/cuda/passes.h)
+  src/rules/*.h src/cuda/*.cuh src/cuda/element.h src/cuda/params.h src/cuda/passes.h
+  src/cuda/balance.h)
 
 set(embedded_source ${PROJECT_BINARY_DIR}/embedded_headers.cpp)
 add_custom_command(

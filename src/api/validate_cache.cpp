@@ -51,6 +51,7 @@ class CacheInputs : public Queries {
     call.v = appends ? write(v_) : read(v_);
     call.out = write(per_query("out", tensors_.out, problem.v_dim));
     if (tensors_.lse.given()) call.lse = write(statistic("lse", tensors_.lse));
+    call.problem.has_max_scores = tensors_.max_scores.given();
     if (tensors_.max_scores.given())
       call.max_scores = write(statistic("max_scores", tensors_.max_scores));
     return call;

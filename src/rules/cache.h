@@ -82,9 +82,12 @@ struct Cache {
   [[nodiscard]] IOATTN_FUNCTION Slot slot(int row, int position) const {
     if (!paged()) return {row, position};
     const u32 entry = static_cast<u32>(position) / page_size;
-    const i64 page = table_row(row)[entry];
-    return {.page = 0 <= page && page < page_count ? static_cast<int>(page) : -1,
-            .index = position - static_cast<int>(entry) * page_size};
+    return {page_named(table_row(row)[entry]), position - static_cast<int>(entry) * page_size};
+  }
+
+  /// Returns -1 if there is no such page.
+  [[nodiscard]] IOATTN_RULE int page_named(i64 entry) const {
+    return 0 <= entry && entry < page_count ? static_cast<int>(entry) : -1;
   }
 
   [[nodiscard]] IOATTN_FUNCTION Integers table_row(int row) const {

@@ -16,6 +16,9 @@ struct Span {
   [[nodiscard]] IOATTN_RULE int size() const { return end - begin; }
   [[nodiscard]] IOATTN_RULE bool empty() const { return end <= begin; }
   [[nodiscard]] IOATTN_RULE bool contains(int i) const { return begin <= i && i < end; }
+  [[nodiscard]] IOATTN_RULE bool holds(Span other) const {
+    return begin <= other.begin && other.end <= end;
+  }
   [[nodiscard]] IOATTN_RULE bool overlaps(Span other) const {
     return max(begin, other.begin) < min(end, other.end);
   }

@@ -74,7 +74,7 @@ def test_python_options_and_their_defaults():
     [
         (
             ioattn.attention_with_cache,
-            "decoding.md",
+            "serving.md",
             "Arguments",
             inspect.signature(ioattn.attention).parameters.keys() - {"q"},
         ),

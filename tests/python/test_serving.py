@@ -367,6 +367,38 @@ def test_batch_invariance(own, features, float8, group):
     assert_identical(bits(call, len(MIXED), 300), alone, "in a mixed batch")
 
 
+def test_pages_do_not_decide_which_rows_a_nan_reaches():
+    def reached(page_size):
+        call = packed_call([(0, 256)], page_size=page_size)
+        call["new_v"][100] = math.nan
+        return decode(call, causal=True, batch_invariant=True).out.isnan()
+
+    assert torch.equal(reached(16), reached(5))
+
+
+def test_an_idle_slots_queries_change_no_bit_of_those_that_share_a_prefix():
+    call = cache_call([2000, -1, 2000, 2000, 2000], DEVICE, page_size=16, prefix=1024)
+    expected = check(call, causal=True)
+    call["q"][1] *= 1e6
+    assert_identical(decode(call, causal=True), expected)
+
+
+@pytest.mark.parametrize("queries", [1, 8])
+def test_an_idle_slot_may_have_any_scale(queries):
+    call = cache_call([500, -1], DEVICE, queries=queries, float8=True, own_scales=True)
+    expected = check(call, causal=True)
+    call["k_scale"][1] = call["v_scale"][1] = 0
+    assert_identical(decode(call, causal=True), expected)
+
+
+@pytest.mark.parametrize("power", [-80, 80])
+def test_queries_beyond_the_range_of_fp16_on_an_8_bit_cache(power):
+    call = cache_call([700, 90], DEVICE, float8=True, new=0)
+    expected = check(call, scale=0.125)
+    call["q"] *= 2.0**power
+    assert_identical(decode(call, scale=0.125 / 2.0**power), expected)
+
+
 def test_a_shared_prefix_leaves_invariant_bits_alone():
     call, options = packed_call(SHARING, prefix=PREFIX), {"causal": True, "batch_invariant": True}
     assert_identical(check(call, **options), decode(call | {"shared_prefix": None}, **options))

@@ -14,7 +14,9 @@ IOATTN_DEVICE void for_each_in_grid(i64 count, Visit visit) {
 
 template <class Visit>
 IOATTN_DEVICE void for_each_in_block(int count, Visit visit) {
-  for (int i = static_cast<int>(threadIdx.x); i < count; i += kUtilityThreads) visit(i);
+  const auto threads = static_cast<int>(blockDim.x);
+  IOATTN_NO_UNROLL for (int i = static_cast<int>(threadIdx.x); i < count; i += threads)
+    visit(i);
 }
 
 template <class Visit>

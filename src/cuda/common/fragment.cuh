@@ -27,6 +27,15 @@ IOATTN_DEVICE float sum_of_warp(float x) {
   return x;
 }
 
+/// Sums the values of this lane and those before it.
+IOATTN_DEVICE int sum_up_to_lane(int x) {
+  IOATTN_UNROLL for (int back = 1; back < 32; back *= 2) {
+    const int earlier = ptx::shuffle(x, ptx::lane() - back);
+    if (ptx::lane() >= back) x += earlier;
+  }
+  return x;
+}
+
 /// Says where a warp's tile of scores lies. With `kKeyRows` it is transposed, as in the backward
 /// pass.
 template <bool kKeyRows>

@@ -33,6 +33,15 @@ IOATTN_DEVICE u32 columns_before(int count, int lane) {
   return ahead / 8 * 2 + min(ahead % 8, 2U);
 }
 
+/// Returns a bit for each of the thread's columns within `span`, in a tile that starts at `first`.
+/// A side that is not bounded is left open.
+template <bool kBegins = true, bool kEnds = true>
+IOATTN_DEVICE u32 columns_within(rules::Span span, int first, int lane) {
+  const u32 begin = kBegins ? columns_before(span.begin - first, lane) : 0;
+  const u32 end = columns_before(span.end - first, lane);
+  return ptx::run_of_bits(begin, kEnds ? end - begin : 32);
+}
+
 /// Without `kWindow`, keys are hidden on one side only.
 template <bool kWindow, bool kKeyRows>
 IOATTN_DEVICE Visible in_sight(const WarpTile<kKeyRows>& tile) {
@@ -41,9 +50,7 @@ IOATTN_DEVICE Visible in_sight(const WarpTile<kKeyRows>& tile) {
   const auto bits = [&](int r) {
     const int row = tile.row() + thread_row(r, lane);
     const rules::Span seen = kKeyRows ? visibility.queries_of(row) : visibility.keys_of(row);
-    const u32 begin = kWindow || kKeyRows ? columns_before(seen.begin - tile.column(), lane) : 0;
-    const u32 end = columns_before(seen.end - tile.column(), lane);
-    return ptx::run_of_bits(begin, kWindow || !kKeyRows ? end - begin : 32);
+    return columns_within < kWindow || kKeyRows, kWindow || !kKeyRows > (seen, tile.column(), lane);
   };
   return {{bits(0), bits(1)}};
 }

@@ -38,9 +38,9 @@ IOATTN_DEVICE float number_of_head(const rules::Broadcast& numbers, int sequence
 }
 
 /// Reads an 8-bit cache's scale. One that is not positive and finite becomes NaN.
-IOATTN_DEVICE float scale_of_head(const rules::Broadcast& scales, int kv_head) {
+IOATTN_DEVICE float scale_of_head(const rules::Broadcast& scales, int sequence, int kv_head) {
   if (!scales.on()) return 1;
-  const float scale = load_number<Element::fp32>(scales.data, scales.offset(0, kv_head));
+  const float scale = load_number<Element::fp32>(scales.data, scales.offset(sequence, kv_head));
   return 0 < scale && scale < ptx::infinity() ? scale : ptx::nan();
 }
 

@@ -171,6 +171,8 @@ struct ScoreParams {
 };
 
 inline constexpr int kUtilityThreads = 256;
+inline constexpr int kPrepareDecodingThreads = 512;
+inline constexpr int kCombineThreads = 128;
 
 struct Index {
   int batch, row, head, column;

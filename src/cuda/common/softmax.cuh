@@ -48,8 +48,13 @@ class OnlineSoftmax {
       row_max_[r] = row_max;
     }
     if (kAlwaysHuge<kElement> || any_is_huge(offset_)) {
+      // The warp's other rows keep their bits.
+      IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
+        const bool huge = kAlwaysHuge<kElement> || ptx::abs(offset_[r]) > kLargestOffset;
+        base[r] = huge ? base[r] : 0;
+        offset_[r] = huge ? 0 : offset_[r];
+      }
       scores.for_each([&](float& x, int r, int) { x -= base[r]; });
-      offset_[0] = offset_[1] = 0;
     }
   }
 

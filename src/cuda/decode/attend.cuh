@@ -1,18 +1,19 @@
 // The decoding kernel, which runs one work tile for one KV head. Every warp loads 16 keys of each
 // tile by cp.async, and computes by mma.sync:
 //
-//   Rows         A warp takes                     Barrier before each tile of K or V
-//   up to 16     all rows, and its own 16 keys    its own warp's alone
-//   more         16 rows, and all keys            the block's
+//   Rows         A warp takes                         Barrier before each tile of K or V
+//   up to 16     all rows, and its own 16 keys        its own warp's alone
+//   more         its own bands of rows, and all keys  the block's
 //
-// Block barriers also follow the load of Q, and surround the store of the warps' partials, which
-// overwrite the tiles. The block then combines its warps' partials. It writes the output, or under
-// split-KV one partial for each row, which combine.cuh takes up.
+// A block barrier also follows the load of Q, and the mainloop. With up to 16 rows, the warps then
+// store partials over the tiles, and combine them after one more barrier. The block writes the
+// output, or one partial for each row, which combine.cuh takes up.
 #pragma once
 
 #include "cuda/common/long_sums.cuh"
-#include "cuda/decode/partials.cuh"
+#include "cuda/decode/epilogue.cuh"
 #include "cuda/decode/rows.cuh"
+#include "cuda/decode/scheduler.cuh"
 #include "cuda/decode/stream.cuh"
 #include "cuda/sm80/warp_mma.cuh"
 
@@ -21,101 +22,189 @@ namespace ioattn::cuda::decode {
 template <KernelTraits kTraits, sm80::Method kMethod, Tile kTile>
 class AttendBlock {
  public:
-  IOATTN_DEVICE AttendBlock(const AttendParams& p, const Place& place)
-      : p_(p), place_(place), few_rows_(place.rows.size() <= kWarpRows) {}
+  IOATTN_DEVICE AttendBlock(const AttendParams& p, const Place& place) : p_(p), place_(place) {}
 
   IOATTN_DEVICE void run() {
+    const bool few_rows = kTile.bands == 0 || place_.rows.size() <= kWarpRows;
     load_queries();
-    Stream stream(p_, place_, memory_ + kTile.query_bytes(kTraits), few_rows_);
-    WarpRows<kTraits, kTile> rows(p_, place_, few_rows_ ? 0 : warp_row_);
-    sm80::cp_async_wait<kTile.stages - 1>();
-    ptx::sync_block();
-    if (few_rows_) {
-      attend<kWarpRows>(stream, rows, 0, warp_row_);
-    } else if constexpr (kTile.warps > 1) {
-      attend<kSize>(stream, rows, warp_row_, 0);
+    Stream stream(p_, place_, memory_ + kTile.query_bytes(kTraits), few_rows);
+    if (few_rows) {
+      attend_by_keys(stream);
+    } else if constexpr (kTile.rows() > kWarpRows) {
+      attend_by_rows(stream);
     }
-    store_partials(ptx::any_in_block(place_.sequence.faulty() || stream.lost_keys()));
-    ptx::sync_block();
-    combine_warps();
   }
 
  private:
   static constexpr Element kElement = kTraits.element;
-  static constexpr int kSize = kTile.size();
-  static constexpr int kPartialFloats = partial_floats(kTile.width);
+  static constexpr int kKeys = kTile.keys();
+  static constexpr int kWidth = kTile.width;
+  static constexpr int kPartialFloats = partial_floats(kWidth);
+  static constexpr bool kWidensInRegisters = kTile.widens() && kMethod == sm80::Method::halves;
   using Stream = KeyStream<kTraits, kTile>;
   using Mma = sm80::WarpMma<kElement, kMethod>;
-  using Along = sm80::View<kElement, kSize, false>;
-  using Down = sm80::View<kElement, kSize, true>;
+  using Band = WarpRows<kTraits, kTile.eight_bits != 0>;
+  using Queries = sm80::View<kElement, kTile.rows(), false>;
+  using Along = sm80::View<kElement, kKeys, false>;
+  using Down = sm80::View<kElement, kKeys, true>;
+
+  template <int kBands>
+  struct State {
+    OnlineSoftmax<kElement> softmax[kBands];
+    Accumulator<kWidth> out[kBands] = {};
+  };
 
   /// Loads the rows of the warps that will compute. Rows past the last repeat it.
   IOATTN_DEVICE void load_queries() const {
-    const int rows = round_up(place_.rows.size(), kWarpRows);
+    const int rows = round_up(place_.rows.size(), max(kTile.bands, 1) * kWarpRows);
     const int byte = ptx::lane() % 8 * Vec16B::kBytes;
     for (int row = static_cast<int>(threadIdx.x / 8); row < rows; row += kTile.threads() / 8) {
       const auto [query, head] = place_.row(row);
       const char* from = p_.q.rows.at(place_.sequence, query, head) + byte;
       IOATTN_UNROLL for (int first = 0; first < kTraits.dim * Along::kBytes;
                          first += sm80::kPanelBytes) {
-        char* to = Along{memory_, 0, 0}.at(row, byte / Along::kBytes, 0, first / Along::kBytes);
+        char* to = Queries{memory_, 0, 0}.at(row, byte / Along::kBytes, 0, first / Along::kBytes);
         sm80::start_copy(to, from + first, first + byte < p_.q.row_bytes);
       }
     }
     sm80::cp_async_commit();
   }
 
-  /// Runs the mainloop for the warp's rows from `first_row` on, against `kKeys` keys of each tile
-  /// from `first_key` on.
-  template <int kKeys>
-  IOATTN_DEVICE void attend(Stream& stream, WarpRows<kTraits, kTile>& rows, u32 first_row,
-                            u32 first_key) {
-    const bool has_rows = static_cast<int>(first_row) < place_.rows.size();
+  static IOATTN_DEVICE void wait_for_queries() {
+    sm80::cp_async_wait<kTile.stages - 1>();
+    ptx::sync_block();
+  }
+
+  IOATTN_DEVICE void attend_by_keys(Stream& stream) const {
+    const u32 own_keys = warp_ * kWarpRows;
+    Band band(p_, place_, 0, ptx::lane());
+    wait_for_queries();
+    if constexpr (kWidensInRegisters) {
+      const float factor =
+          NarrowMma<kElement>::template convert_queries<kTraits.dim>(Queries{memory_, 0, 0});
+      band.scale_products(
+          {ptx::shuffle(factor, thread_row(0)), ptx::shuffle(factor, thread_row(1))});
+    }
+    State<1> state;
+    mainloop<kWarpRows>(stream, state, [&](int key) {
+      Accumulator<kWarpRows> scores[1] = {};
+      const Queries q = {memory_, 0, 0};
+      const Along k = {stream.template next<false, !kWidensInRegisters>(), own_keys, 0};
+      if constexpr (kWidensInRegisters) {
+        NarrowMma<kElement>::template add_scores<kTraits.dim>(scores[0], q, k);
+      } else {
+        Mma::template add<kTraits.dim>(scores, q, k);
+      }
+      weigh(scores, key + static_cast<int>(own_keys), state,
+            [only = &band](int) -> Band& { return *only; });
+      const Down v = {stream.template next<true, !kWidensInRegisters>(), own_keys, 0};
+      if constexpr (kWidensInRegisters) {
+        NarrowMma<kElement>::add_output(state.out[0], scores[0], v);
+      } else {
+        Mma::template add<kWarpRows>(state.out, scores, v);
+      }
+    });
+    store_partials(state, ptx::any_in_block(stream.lost_keys()));
+    ptx::sync_block();
+    combine_warps();
+  }
+
+  IOATTN_DEVICE void attend_by_rows(Stream& stream) const {
+    constexpr int kBands = kTile.bands;
+    const auto first_row = [&](int band) { return (warp_ * kBands + band) * kWarpRows; };
+    const bool has_rows = first_row(0) < place_.rows.size();
+    wait_for_queries();
+    State<kBands> state;
+    mainloop<kKeys>(stream, state, [&](int key) {
+      Accumulator<kKeys> scores[kBands] = {};
+      const Along k = {stream.template next<false, true>(), 0, 0};
+      if (has_rows) {
+        Mma::template add<kTraits.dim>(scores, Queries{memory_, static_cast<u32>(first_row(0)), 0},
+                                       k);
+        weigh(scores, key, state,
+              [&](int band) { return Band(p_, place_, first_row(band), ptx::fresh_lane()); });
+      }
+      const Down v = {stream.template next<true, true>(), 0, 0};
+      if (has_rows) Mma::template add<kKeys>(state.out, scores, v);
+    });
+    const bool failed = ptx::any_in_block(stream.lost_keys());
+    sm80::for_each_band<kBands>([&](int band) {
+      BandEpilogue<kElement>(p_, place_, first_row(band), state.softmax[band], failed)
+          .store(p_, place_, first_row(band), state.out[band]);
+    });
+  }
+
+  /// Calls step(its first key) for each tile, of which a warp takes `kOwnKeys`.
+  template <int kOwnKeys, int kBands, class Step>
+  IOATTN_DEVICE void mainloop(const Stream& stream, State<kBands>& state, Step step) const {
     const rules::Span tiles = stream.tiles();
     int left = tiles.size();
-    const auto step = [&] {
-      const int key = (tiles.end - left--) * kSize + static_cast<int>(first_key);
-      Accumulator<kKeys> scores[1] = {};
-      const Along k = {stream.template next<false>(), first_key, 0};
-      if (has_rows) {
-        Mma::template add<kTraits.dim>(scores, Along{memory_, first_row, 0}, k);
-        rows.score(scores[0], key);
-        softmax_.update_max(scores[0], p_.scale_log2);
-        if (softmax_.needs_rescale()) softmax_.rescale(out_[0]);
-        softmax_.exponentiate(scores[0], p_.scale_log2);
-        rows.drop(scores[0], key);
-      }
-      const Down v = {stream.template next<true>(), first_key, 0};
-      if (has_rows) Mma::template add<kKeys>(out_, scores, v);
-    };
-    SavedOutput<kElement, kTile.width> saved;
-    sum_in_runs<kTraits, kKeys>(
-        left, step, [&] { saved.save(out_[0], softmax_); },
-        [&] { saved.restore(out_[0], softmax_, p_.scale_log2); });
+    SavedOutput<kElement, kWidth> saved[kBands];
+    sum_in_runs<kTraits, kOwnKeys>(
+        left, [&] { step((tiles.end - left--) * kKeys); },
+        [&] {
+          sm80::for_each_band<kBands>(
+              [&](int i) { saved[i].save(state.out[i], state.softmax[i]); });
+        },
+        [&] {
+          sm80::for_each_band<kBands>(
+              [&](int i) { saved[i].restore(state.out[i], state.softmax[i], p_.scale_log2); });
+        });
+  }
+
+  /// Turns products into weights. band(i) gives the rows of scores[i].
+  template <int kCount, int kBands, class BandOf>
+  IOATTN_DEVICE void weigh(Accumulator<kCount> (&scores)[kBands], int key, State<kBands>& state,
+                           BandOf band) const {
+    const auto for_each = [](auto visit) { sm80::for_each_band<kBands>(visit); };
+    for_each([&](int i) { band(i).score(scores[i], key); });
+    if (kTraits.features.skips_cells() ||
+        ptx::any_lane(!place_.unmasked.holds({key, key + kCount}))) {
+      for_each([&](int i) {
+        auto&& rows = band(i);
+        rows.mask(scores[i], key, rows.template find_visible<kCount>(key));
+      });
+    }
+    for_each([&](int i) { state.softmax[i].update_max(scores[i], p_.scale_log2); });
+    for_each([&](int i) {
+      if (state.softmax[i].needs_rescale()) state.softmax[i].rescale(state.out[i]);
+    });
+    for_each([&](int i) {
+      state.softmax[i].exponentiate(scores[i], p_.scale_log2);
+      if constexpr (kTraits.features.dropout != 0) band(i).drop(scores[i], key);
+    });
   }
 
   [[nodiscard]] IOATTN_DEVICE float* warp_partial(int row) const {
     return reinterpret_cast<float*>(memory_) + row * kPartialFloats;
   }
 
-  IOATTN_DEVICE void store_partials(bool failed) {
+  IOATTN_DEVICE void store_partials(State<1>& state, bool failed) const {
+    Accumulator<kWidth>& out = state.out[0];
     IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
-      auto* partial = reinterpret_cast<ptx::Float2*>(warp_partial(warp_row_ + thread_row(r)));
-      IOATTN_UNROLL for (int c = 0; c < kTile.width / 4; c += 2)
-        partial[(thread_column() + column_offset(c)) / 2] = {out_[0].at(r, c),
-                                                             out_[0].at(r, c + 1)};
-      const auto [row_max, row_sum] = softmax_.total(r, 1);
-      if (thread_column() == 0) partial[kTile.width / 2] = {row_max, failed ? ptx::nan() : row_sum};
+      float* partial = warp_partial(warp_ * kWarpRows + thread_row(r));
+      IOATTN_UNROLL for (int first = 0; first < kWidth; first += kWidensInRegisters ? 16 : 8) {
+        if constexpr (kWidensInRegisters) {
+          *reinterpret_cast<ptx::Float4*>(partial + first + 2 * thread_column()) =
+              NarrowMma<kElement>::adjacent_columns(out, r, first);
+        } else {
+          *reinterpret_cast<ptx::Float2*>(partial + first + thread_column()) = {
+              out.at(r, first / 4), out.at(r, first / 4 + 1)};
+        }
+      }
+      const auto [row_max, row_sum] = state.softmax[0].total(r, 1);
+      if (thread_column() == 0)
+        *reinterpret_cast<ptx::Float2*>(partial + kWidth) = {row_max,
+                                                             failed ? ptx::nan() : row_sum};
     }
   }
 
   IOATTN_DEVICE void combine_warps() const {
-    for (int row = warp_row_ / kWarpRows; row < place_.rows.size(); row += kTile.warps) {
-      for_each_four(kTile.width, [&](int column) {
-        const Sums sums = Sums::combined<kTile.warps, kWarpRows * kPartialFloats>(
-            {warp_partial(row) + column, warp_partial(row) + kTile.width},
-            few_rows_ ? kTile.warps : 1, p_.scale_log2);
-        if (place_.num_splits > 1)
+    for (int row = warp_; row < place_.rows.size(); row += kTile.warps) {
+      for_each_four(kWidth, [&](int column) {
+        const Sums sums = Sums{}.with<kTile.warps, kWarpRows * kPartialFloats>(
+            {warp_partial(row) + column, warp_partial(row) + kWidth}, kTile.warps, p_.scale_log2);
+        if (place_.leaves_partials())
           return sums.store(partial_of_split(p_, place_, row, column, place_.split));
         end_row<kElement>(p_, place_, row, column, sums);
       });
@@ -124,21 +213,31 @@ class AttendBlock {
 
   const AttendParams& p_;
   const Place& place_;
-  bool few_rows_;
   char* memory_ = &ptx::shared_memory<char>();
-  int warp_row_ = ptx::warp() * kWarpRows;
-  OnlineSoftmax<kElement> softmax_;
-  Accumulator<kTile.width> out_[1] = {};
+  int warp_ = ptx::warp();
 };
 
+/// KV heads are adjacent among the blocks, as they usually are in memory.
 template <KernelTraits kTraits, sm80::Method kMethod, Tile kTile>
 IOATTN_DEVICE void attend(const AttendParams& p) {
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  const Place place(p);
-  if (p.taken != nullptr && place.block == 0 && threadIdx.x == 0)
-    store(place, p.taken + static_cast<int>(blockIdx.x) / p.blocks_per_work_tile);
-  if (place.num_splits > 0) AttendBlock<kTraits, kMethod, kTile>(p, place).run();
+  const int number = static_cast<int>(blockIdx.x) / p.blocks_per_work_tile;
+  const int block = static_cast<int>(blockIdx.x) % p.blocks_per_work_tile;
+  const WorkTile work = p.work_tiles != nullptr
+                            ? p.work_tiles[number]
+                            : take_unlisted(p, number, block == 0 && threadIdx.x == 0);
+  if (work.num_splits == 0) return;
+  const Place place(p, work, block);
+  if constexpr (kTile.keeps_place()) {
+    static_assert(sizeof(Place) <= kPlaceBytes);
+    auto* kept = reinterpret_cast<Place*>(&ptx::shared_memory<char>() + kTile.tiles_bytes(kTraits));
+    if (threadIdx.x == 0) store(place, kept);
+    ptx::sync_block();
+    AttendBlock<kTraits, kMethod, kTile>(p, *kept).run();
+  } else {
+    AttendBlock<kTraits, kMethod, kTile>(p, place).run();
+  }
 }
 
 }  // namespace ioattn::cuda::decode

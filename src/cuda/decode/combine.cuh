@@ -1,31 +1,54 @@
 // The split-KV combine kernel. The blocks of a tile's splits divide its rows, and a warp combines
 // one row.
 //
-// Each split has left one unnormalised partial for each row, in a place of its own, before
-// pdl_wait() returns. They are added in the order of the splits, so the result is repeatable. A
-// tile with one split has written its output already, and every other row is written exactly once,
-// here.
+// Each unfinished work tile has left one unnormalised partial for each row, in a place of its own,
+// before pdl_wait() returns. They are added in the order of the splits, so the result is
+// repeatable. Every row that its work tile has not written is written exactly once, here.
 #pragma once
 
-#include "cuda/decode/partials.cuh"
+#include "cuda/decode/epilogue.cuh"
 #include "cuda/ptx/sync.cuh"
 
 namespace ioattn::cuda::decode {
 
-template <Element kElement>
+template <Element kElement, int kAtOnce>
+IOATTN_DEVICE void combine_row(const Results& p, const Place& place, int row) {
+  for_each_four(min(p.width, p.out.size.column - place.first_column), [&](int column) {
+    Sums sums = Sums{}.with<kAtOnce, partial_floats(kPartialWidth)>(
+        partial_of_split(p, place, row, column, 0), place.num_splits, p.scale_log2);
+    if (p.cascade.pass == Cascade::Pass::prefix)
+      return sums.store(partial_of_prefix(p, place, row, column));
+    if (place.prefix_keys > 0)
+      sums = sums.with<1, 0>(partial_of_prefix(p, place, row, column), 1, p.scale_log2);
+    end_row<kElement>(p, place, row, column, sums);
+  });
+}
+
+/// A thread loads `kAtOnce` partials at a time.
+template <Element kElement, int kAtOnce = 16>
 IOATTN_DEVICE void combine_splits(const Results& p) {
+  constexpr int kWarps = kCombineThreads / 32;
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
-  const Place place(p);
-  const int first = static_cast<int>(threadIdx.x / 32) * place.num_splits + place.split;
-  if (place.num_splits < 2 || first >= place.rows.size()) return;
-  for (int row = first; row < place.rows.size(); row += kCombineThreads / 32 * place.num_splits) {
-    for_each_four(p.width, [&](int column) {
-      const Sums sums = Sums::combined<16, partial_floats(kPartialWidth)>(
-          partial_of_split(p, place, row, column, 0), place.num_splits, p.scale_log2);
-      end_row<kElement>(p, place, row, column, sums);
-    });
+  const u32 parts = p.combine_parts;
+  const u32 count = p.unfinished_count * p.blocks_per_work_tile.value * parts;
+  IOATTN_NO_UNROLL for (u32 i = blockIdx.x; i < count; i += gridDim.x) {
+    const auto block = static_cast<int>(i / parts);
+    const WorkTile work = p.unfinished[block / p.blocks_per_work_tile];
+    if (work.num_splits == 0) return;
+    if (!work.leaves_partials()) continue;
+    const Place place(p, work, block % p.blocks_per_work_tile);
+    const auto warp = static_cast<int>(i % parts * kWarps + threadIdx.x / 32);
+    IOATTN_NO_UNROLL for (int row = warp * work.num_splits + work.split; row < place.rows.size();
+                          row += p.combine_parts * kWarps * work.num_splits)
+      combine_row<kElement, kAtOnce>(p, place, row);
   }
+}
+
+/// This form needs few registers, so that many rows are combined at a time.
+template <Element kElement>
+IOATTN_DEVICE void combine_rows(const Results& p) {
+  combine_splits<kElement, 3>(p);
 }
 
 }  // namespace ioattn::cuda::decode

@@ -4,6 +4,7 @@
 #include <optional>
 #include <stdexcept>
 
+#include "cuda/decode/relocate.h"
 #include "cuda/launch/options.h"
 #include "cuda/sm80/tiles.h"
 
@@ -30,7 +31,17 @@ std::optional<Tile> fit(Tile tile, const KernelTraits& traits, const Target& tar
   return std::nullopt;
 }
 
-/// The gathering tile keeps the shape, and so the results' bits.
+/// A second band halves the reads of K and V from shared memory.
+Tile taller(const Tile& tile, const sm80::Build& build, const Target& target) {
+  Tile tall = tile;
+  tall.bands = 2;
+  const std::optional<Tile> found = fit(tall, build.traits, target);
+  const bool suits = found && found->warps == tile.warps &&
+                     tile.width + tile.keys() <= sm80::register_budget(build);
+  return suits ? *found : tile;
+}
+
+/// The gathering tile keeps the shape, and so the order of the sums.
 Tile gathering(Tile tile) {
   tile.gathers = tile.stages = 1;
   return tile;
@@ -38,19 +49,27 @@ Tile gathering(Tile tile) {
 
 }  // namespace
 
-Kernel kernel_of(const Problem& problem, const Target& target, bool aligned) {
+KernelTraits traits_with_cache(const Problem& problem) {
   KernelTraits traits = traits_of(problem, 16);
-  // These options cost the kernel nothing, so one kernel serves with and without them.
-  traits.features.window = traits.features.sinks = traits.features.lse_rest = 0;
-  traits.features.max_scores = 0;
+  Features& on = traits.features;
+  on.window = on.sinks = on.lse_rest = on.max_scores = 0;
+  return traits;
+}
+
+Kernel kernel_of(const Problem& problem, const Target& target, bool aligned, bool many_rows) {
+  const KernelTraits traits = traits_with_cache(problem);
   const sm80::Build build = sm80::build_for(problem, target, traits);
   const int widest = min(traits.v_dim, build.method == sm80::Method::halves ? 256 : 128);
-  Tile tile = {.eight_bits = problem.kv_dtype == DType::float8_e4m3 ? 1 : 0};
+  const bool halves = build.method == sm80::Method::halves;
+  Tile tile = {.bands = many_rows ? 1 : 0,
+               .eight_bits = problem.kv_dtype == DType::float8_e4m3 ? 1 : 0};
   // Gathering needs the least memory, and so is also the last resort.
   for (tile.gathers = 0; tile.gathers < 2; ++tile.gathers) {
     for (tile.width = widest;; tile.width = static_cast<int>(std::bit_ceil<u32>(tile.width) / 2)) {
-      if (const std::optional<Tile> found = fit(tile, traits, target))
+      if (std::optional<Tile> found = fit(tile, traits, target)) {
+        if (halves && many_rows) found = taller(*found, build, target);
         return {build, aligned ? *found : gathering(*found)};
+      }
       if (tile.width <= kNarrowestSlice) break;
     }
   }
@@ -69,6 +88,25 @@ KernelSource source_of(const Kernel& kernel) {
                         .takes_all_registers = true,
                         .architecture = kernel.build.architecture,
                         .definitions = definitions_of(kernel.build.traits)});
+}
+
+Launch dependent_launch(i64 blocks, int threads, int shared_bytes, const Target& target) {
+  return {.blocks = static_cast<unsigned>(blocks),
+          .threads = static_cast<unsigned>(threads),
+          .shared_bytes = static_cast<unsigned>(shared_bytes),
+          .programmatic = target.architecture.code_path >= kHopper};
+}
+
+void add_launch(const Kernel& kernel, const AttendParams& attend, const Caches& /*caches*/,
+                LaunchList& launches) {
+  const i64 blocks = i64{attend.work_tile_count} * attend.blocks_per_work_tile.value;
+  // Without a list there is work for two blocks on each multiprocessor. If a third could start
+  // under the kernel before, others would be left idle.
+  const int least_bytes =
+      attend.work_tiles == nullptr ? launches.target.shared_bytes / 3 + 1024 : 0;
+  const int bytes = max(kernel.tile.shared_bytes(kernel.build.traits), least_bytes);
+  launches.add(kernel, dependent_launch(blocks, kernel.tile.threads(), bytes, launches.target),
+               relocated(attend));
 }
 
 }  // namespace ioattn::cuda::decode

@@ -4,6 +4,7 @@
 #include "cuda/common/functions/function.cuh"
 #include "cuda/common/shown.cuh"
 #include "cuda/decode/place.cuh"
+#include "cuda/ptx/sync.cuh"
 
 namespace ioattn::cuda::decode {
 
@@ -23,6 +24,23 @@ class WorkTileMasks {
   [[nodiscard]] IOATTN_DEVICE bool show(Row row, int key) const {
     return (kOn.mask == 0 || mask_shows(p_.mask, index_of(row, key))) &&
            (kOn.block_mask == 0 || blocks_show(p_.blocks, index_of(row, key)));
+  }
+
+  /// The row must see the key by its position.
+  [[nodiscard]] IOATTN_DEVICE bool draft_mask_shows(int query, int key) const {
+    return p_.cache.draft_mask_shows(place_.sequence, query, key);
+  }
+
+  /// Tells whether the draft mask leaves a key, which is in the work tile's sight, to any row.
+  [[nodiscard]] IOATTN_DEVICE bool draft_mask_shows_any(int key) const {
+    if (key < place_.first_draft) return true;
+    const rules::Span queries = place_.queries();
+    const rules::Span seeing = place_.sequence.visibility.queries_of(key);
+    IOATTN_NO_UNROLL for (int query = max(queries.begin, seeing.begin);
+                          query < min(queries.end, seeing.end); ++query) {
+      if (draft_mask_shows(query, key)) return true;
+    }
+    return false;
   }
 
   /// Tells whether any of the work tile's rows sees any of `kCount` of its keys, which lie `step`

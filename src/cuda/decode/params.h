@@ -3,9 +3,10 @@
 //
 // A *row* is a query of one of the heads that share a KV head, with the heads adjacent (packed
 // GQA). A work tile is a tile of a sequence's rows against one *split* of their keys (split-KV, as
-// in Flash-Decoding). A block takes it for one KV head.
+// in Flash-Decoding). A block takes it for one KV head. The prefill kernel shares all but the Tile.
 #pragma once
 
+#include "cuda/decode/balance.h"
 #include "cuda/sm80/params.h"
 #include "rules/cache.h"
 #include "rules/divisor.h"
@@ -18,41 +19,49 @@ IOATTN_RULE int partial_floats(int width) { return width + 8; }
 /// In the workspace, a wider row leaves several partials.
 inline constexpr int kPartialWidth = 128;
 
-inline constexpr int kCombineThreads = 128;
+inline constexpr int kPlaceBytes = 128;
 
 struct Tile {
   int warps;
+  int bands;   ///< A warp has this many bands of 16 rows. With none, all warps share one band.
   int width;   ///< A block takes this many columns of V. A wider dim takes a block for each slice.
   int stages;  ///< Keys and values share one pipeline of this depth.
   int eight_bits;
   int gathers;  ///< Threads read a number at a time, which suits any strides.
 
-  /// A tile has this many rows, and as many keys.
-  [[nodiscard]] IOATTN_RULE int size() const { return warps * kWarpRows; }
+  [[nodiscard]] IOATTN_RULE int keys() const { return warps * kWarpRows; }
+  [[nodiscard]] IOATTN_RULE int rows() const { return bands > 0 ? bands * keys() : kWarpRows; }
   [[nodiscard]] IOATTN_RULE int threads() const { return 32 * warps; }
 
-  /// The pipeline holds bytes, which are widened into one more tile.
+  /// The largest tiles leave no registers for the block's Place, which follows them in shared
+  /// memory.
+  [[nodiscard]] IOATTN_RULE bool keeps_place() const { return rows() >= 4 * kWarpRows; }
+
+  /// The pipeline holds bytes, which are widened into one more tile, or in registers.
   [[nodiscard]] IOATTN_RULE bool widens() const { return eight_bits != 0 && gathers == 0; }
 
   [[nodiscard]] IOATTN_RULE int columns(const KernelTraits& traits) const {
     return max(traits.dim, width);
   }
   [[nodiscard]] IOATTN_RULE int query_bytes(const KernelTraits& traits) const {
-    return sm80::tile_bytes(traits.element, size(), traits.dim);
+    return sm80::tile_bytes(traits.element, rows(), traits.dim);
   }
   [[nodiscard]] IOATTN_RULE int operand_bytes(const KernelTraits& traits) const {
-    return sm80::tile_bytes(traits.element, size(), columns(traits));
+    return sm80::tile_bytes(traits.element, keys(), columns(traits));
   }
   [[nodiscard]] IOATTN_RULE int stage_bytes(const KernelTraits& traits) const {
-    return widens() ? size() * columns(traits) : operand_bytes(traits);
+    return widens() ? keys() * round_up(columns(traits), sm80::kPanelBytes) : operand_bytes(traits);
   }
   [[nodiscard]] IOATTN_RULE int stream_bytes(const KernelTraits& traits) const {
     return stages * stage_bytes(traits) + (widens() ? operand_bytes(traits) : 0);
   }
 
-  /// In the end, the warps' sums take the place of all else.
+  /// In the end, the warps' sums may take the place of the tiles.
+  [[nodiscard]] IOATTN_RULE int tiles_bytes(const KernelTraits& traits) const {
+    return max(query_bytes(traits) + stream_bytes(traits), keys() * partial_floats(width) * 4);
+  }
   [[nodiscard]] IOATTN_RULE int shared_bytes(const KernelTraits& traits) const {
-    return max(query_bytes(traits) + stream_bytes(traits), size() * partial_floats(width) * 4);
+    return tiles_bytes(traits) + (keeps_place() ? kPlaceBytes : 0);
   }
 };
 
@@ -60,44 +69,75 @@ struct alignas(16) WorkTile {
   rules::CachedSequence sequence;
   int tile;
   int split;
-  /// A tile's splits are adjacent in the list. This is 0 in the unused entries at its end.
-  int num_splits;
+  int num_splits;  ///< It is 0 in the unused entries at a list's end.
+  /// The partials of the tile's splits follow those of this many rows. It is -1 if the work tile
+  /// writes its results itself.
+  int first_partial;
+  int prefix_keys;  ///< The sequence's first so many keys are left to the pass over the prefix.
+
+  [[nodiscard]] IOATTN_RULE bool leaves_partials() const { return first_partial >= 0; }
 };
 
-/// Decides how many splits a sequence's keys get.
-struct SplitKv {
-  /// One work tile should have this fraction of the call's cost. It is 0 if the splits must not
-  /// depend on other sequences.
-  float cost_fraction;
-  int least_keys;
-  int max_splits;
-  int most_rows;  ///< A sequence with more rows is not split.
+/// Describes a tile before it is split and listed.
+struct FoundTile {
+  WorkTile work;
+  int rows;  ///< It is 0 if there is no such tile.
+  int keys;
+  bool is_only;  ///< Its sequence has no other.
+};
 
-  /// `cost` sums the keys of all tiles.
-  [[nodiscard]] IOATTN_RULE int num_splits(int rows, int keys, float cost) const {
-    const float even = cost * cost_fraction;
-    const float ideal_splits = static_cast<float>(keys) / max(even, static_cast<float>(least_keys));
-    const int nearest = (static_cast<int>(2 * ideal_splits) + 1) / 2;
-    return rows > most_rows ? 1 : clamp(nearest, 1, max_splits);
+/// Cascade attention. A first pass takes the queries of all sequences as one sequence, whose keys
+/// are the shared prefix, and leaves a partial for each row. A second pass takes each sequence's
+/// other keys, and combines the two. A sequence takes part if all its queries see all the prefix.
+struct Cascade {
+  enum class Pass : int { none, prefix, suffix };
+
+  /// A shorter prefix does not pay for the partials.
+  static constexpr int kLeastKeys = 256;
+
+  Pass pass = Pass::none;
+  int multiple = 1;  ///< The prefix is cut to whole tiles of the second pass's keys.
+  float* partials = nullptr;
+  int width = 0;  ///< Each head of each token has one partial of this width.
+
+  [[nodiscard]] IOATTN_FUNCTION int keys(const rules::Cache& cache) const {
+    const auto given = static_cast<int>(clamp<i64>(cache.prefix_length(), 0, rules::kMaxLength));
+    return given < kLeastKeys ? 0 : given / multiple * multiple;
   }
 
-  /// Bounds the work tiles that are splits, if at most `tiles` can be split. At worst, rounding
-  /// turns one and a half ideal splits into two.
-  [[nodiscard]] IOATTN_RULE i64 max_split_work_tiles(i64 tiles) const {
-    const i64 all = max_splits > 1 ? tiles * max_splits : 0;
-    return cost_fraction > 0 ? min(all, static_cast<i64>(4 / (3 * cost_fraction)) + 1) : all;
+  [[nodiscard]] static IOATTN_RULE bool takes_part(const rules::Cache& cache,
+                                                   const rules::Sequence& sequence, int keys) {
+    const rules::Visibility& visibility = sequence.visibility;
+    return keys > 0 && visibility.queries > 0 && sequence.first_key == 0 &&
+           visibility.sees_all({0, visibility.queries}, {0, keys}) &&
+           (!cache.draft_mask.on() || keys <= rules::Cache::first_draft(sequence));
   }
 };
 
 struct Planning {
   rules::Sequences sequences;
   rules::Cache cache;
+  Cascade cascade;
   SplitKv split_kv;
   rules::Divisor group;
-  rules::Divisor tile_size;
-  /// It is null if there is no list. At most 32 unpacked sequences then have a tile each.
+  rules::Divisor tile_rows;
+  rules::Divisor blocks_per_work_tile;
+  /// It is null if there is no list, which needs at most 32 sequences.
   WorkTile* work_tiles;
   int work_tile_count;
+  FoundTile* found;  ///< The block that makes the list keeps the tiles here meanwhile.
+  /// This lists the work tiles that leave partials once more, for the combine kernel.
+  WorkTile* unfinished;
+  int unfinished_count;
+  Queues* queues;       ///< Only persistent blocks have them.
+  int resident_blocks;  ///< This many run at a time.
+  bool balances;        ///< A Balance decides the splits, within the limits of `split_kv`.
+  int partial_rows;     ///< A tile that leaves partials has no more rows than this.
+
+  /// This many work tiles run at a time.
+  [[nodiscard]] IOATTN_RULE float at_once() const {
+    return static_cast<float>(resident_blocks) / static_cast<float>(blocks_per_work_tile.value);
+  }
 };
 
 struct PrepareParams : Planning {
@@ -111,32 +151,30 @@ struct PrepareParams : Planning {
   [[nodiscard]] IOATTN_RULE u32 copies() const { return 2 * new_heads + staged_heads; }
 };
 
-/// Both the decoding and the combine kernel can finish a row, and take these.
+/// The kernels that attend and the combine kernel can all finish a row, and take these.
 struct Results : Planning {
-  rules::Divisor blocks_per_work_tile;
   rules::Divisor slices;
   int width;
-  float* partials;  ///< Each block whose work tile may be a split has `partial_rows` rows here.
-  int partial_rows;
-  float scale;  ///< This and `scale_log2` repeat those of ScoreParams.
+  float* partials;
+  int combine_parts;  ///< This many blocks combine for each that left partials.
+  float prescale;     ///< It has the meaning of CommonForward::prescale.
+  float scale;        ///< This and `scale_log2` repeat those of ScoreParams.
   float scale_log2;
   float dropout_gain;
-  rules::Broadcast sinks, v_scale;
-  Elements out;
+  rules::Broadcast sinks, k_scale, v_scale;
+  Elements out;  ///< Its rows are in whole Vec16B.
   Rows lse, lse_rest, max_scores;
 };
 
 struct AttendParams : Results {
-  /// If given, blocks that work out their own work tiles leave them here for the combine kernel.
-  WorkTile* taken;
   sm80::Matrix q;
   Elements k, v;
   ScoreParams scores;
-  float prescale;  ///< It has the meaning of CommonForward::prescale.
-  rules::Broadcast k_scale, mask;
+  rules::Broadcast mask;
   rules::Layout blocks, full_blocks;
   const u64* mask_arguments;
   rules::Dropout dropout;
+  rules::Divisor page_size;
 };
 
 }  // namespace ioattn::cuda::decode

@@ -5,7 +5,7 @@
 
 #include "cuda/common/numbers.cuh"
 #include "cuda/common/packing.cuh"
-#include "cuda/decode/scheduler.cuh"
+#include "cuda/decode/work_list.cuh"
 #include "rules/float8.h"
 
 namespace ioattn::cuda::decode {
@@ -31,7 +31,7 @@ class TokenCopy {
     if (sequence_.outside) return;
     const int position = sequence_.appended.begin + at_.row - sequence_.first_query;
     const auto [page, index] = p_.cache.slot(sequence_.row, position);
-    const float scale = scale_of_head(scales, at_.head);
+    const float scale = scale_of_head(scales, sequence_.number, at_.head);
     const bool has_page = page >= 0;
     copy(rotary, position, cache, {page, index, at_.head, 0}, [&](float x, void* to) {
       if (has_page && p_.eight_bits) *static_cast<unsigned char*>(to) = rules::to_float8(x / scale);
@@ -84,12 +84,12 @@ class TokenCopy {
 
 template <Element kElement>
 IOATTN_DEVICE void prepare_decoding(const PrepareParams& p) {
-  constexpr u32 kWarps = kUtilityThreads / 32;
+  constexpr u32 kWarps = kPrepareDecodingThreads / 32;
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   const rules::Sequences sequences =
       p.sequences.packed() ? served_sequences(p.sequences) : p.sequences;
-  if (blockIdx.x == 0 && p.work_tiles != nullptr) list_work_tiles(p, sequences);
+  if (blockIdx.x == 0 && p.work_tiles != nullptr) WorkLister(p, sequences).run();
   if (blockIdx.x == 0) return;
   const u32 keys = p.new_heads;
   for (u32 i = (blockIdx.x - 1) * kWarps + threadIdx.x / 32; i < p.copies();

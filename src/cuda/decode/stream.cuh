@@ -2,34 +2,11 @@
 // tile's keys, so warps that also compute on their own keys never wait for one another.
 #pragma once
 
-#include "cuda/common/numbers.cuh"
+#include "cuda/decode/eight_bits.cuh"
 #include "cuda/decode/masks.cuh"
-#include "cuda/sm80/tile.cuh"
-#include "rules/float8.h"
+#include "cuda/decode/page_table.cuh"
 
 namespace ioattn::cuda::decode {
-
-/// Widens the 8-bit numbers that fill a Vec16B. `from` is aligned to as many bytes.
-template <Element kElement>
-IOATTN_DEVICE Vec16B widened(const char* from) {
-  constexpr int kCount = Vec16B::kBytes / bytes_of(kElement);
-  struct alignas(kCount) Bytes {
-    u32 words[kCount / 4];
-  };
-  const Bytes bytes = *reinterpret_cast<const Bytes*>(from);
-  Vec16B halves;
-  float values[kCount];
-  IOATTN_UNROLL for (int i = 0; i < kCount; ++i) {
-    const u32 word = bytes.words[i / 4];
-    if constexpr (ptx::kCodePath >= 90) {
-      if (i % 4 == 0) ptx::float8_to_fp16(word, halves.words + i / 2);
-      values[i] = halves.at<Element::fp16>(i);
-    } else {
-      values[i] = rules::from_float8(word >> 8 * (i % 4));
-    }
-  }
-  return ptx::kCodePath >= 90 && kElement == Element::fp16 ? halves : Vec16B::of<kElement>(values);
-}
 
 template <KernelTraits kTraits, Tile kTile>
 class KeyStream {
@@ -41,13 +18,14 @@ class KeyStream {
         memory_(memory),
         alone_(alone),
         masks_(p, place),
+        table_(p, place.sequence),
         keys_(masks_.template trimmed<kTile.threads()>(place.keys(kSize))),
         loading_(keys_.begin / kSize * kSize) {
     const bool values = ptx::lane() >= kWarpRows;
     tensor_ = values ? p.v.rows : p.k.rows;
     tensor_.data +=
         place.kv_head * tensor_.head_stride + (values ? place.first_column * p.v.column_stride : 0);
-    if (p.cache.paged()) prefetch_pages();
+    if (!keys_.empty()) next_ = table_.look_up(nearest_wanted(own_key()));
     IOATTN_NO_UNROLL for (int stage = 0; stage < kStages - 1; ++stage)
       load(stage, stage % 2 != 0);
   }
@@ -59,7 +37,8 @@ class KeyStream {
   [[nodiscard]] IOATTN_DEVICE bool lost_keys() const { return lost_; }
 
   /// Returns the next tile, which lasts until the next call, and gives up the one before.
-  template <bool kValues>
+  /// Without `kWide`, 8-bit numbers stay as they are.
+  template <bool kValues, bool kWide>
   IOATTN_DEVICE char* next() {
     if constexpr (kStages == 1) {
       sync();
@@ -71,13 +50,13 @@ class KeyStream {
       load(stage_ == 0 ? kStages - 1 : stage_ - 1, kValues != (kStages % 2 == 0));
     char* tile = memory_ + stage_ * kStageBytes;
     stage_ = stage_ == kStages - 1 ? 0 : stage_ + 1;
-    if constexpr (kTile.widens()) return widen<kValues ? kTile.width : kTraits.dim>(tile);
+    if constexpr (kTile.widens() && kWide) return widen<kValues ? kTile.width : kTraits.dim>(tile);
     return tile;
   }
 
  private:
   static constexpr Element kElement = kTraits.element;
-  static constexpr int kSize = kTile.size();
+  static constexpr int kSize = kTile.keys();
   static constexpr int kStages = kTile.stages;
   static constexpr int kStageBytes = kTile.stage_bytes(kTraits);
   static constexpr int kStoredBytes = kTile.eight_bits != 0 ? 1 : bytes_of(kElement);
@@ -105,45 +84,45 @@ class KeyStream {
         lane_row() + r % 2 * kRowsAtOnce, lane_byte() / bytes_of(kElement), r / 2 * 8, first);
   }
 
-  static IOATTN_DEVICE char* own_bytes(char* stage, int r) {
-    return stage + (lane_row() + r * kRowsAtOnce) * kTile.columns(kTraits);
-  }
-
-  /// Loads would otherwise wait for the page table every few tiles.
-  IOATTN_DEVICE void prefetch_pages() const {
-    constexpr int kEntriesAtOnce = 4;
-    const int first = place_.sequence.first_key;
-    const rules::Integers table = p_.cache.table_row(place_.sequence.row);
-    const rules::Span entries =
-        rules::tiles_of({first + keys_.begin, first + keys_.end}, p_.cache.page_size);
-    for (int i = entries.begin + static_cast<int>(threadIdx.x) * kEntriesAtOnce; i < entries.end;
-         i += kTile.threads() * kEntriesAtOnce)
-      ptx::prefetch(table.address(i));
+  /// Locates byte `first` + `own` of the thread's row `r`. Only `own` may differ between lanes.
+  static IOATTN_DEVICE char* own_bytes(char* stage, int r, int first, int own) {
+    return sm80::View<Element::fp16, kSize, false>{stage, 0, 0}.at(lane_row() + r % 2 * kRowsAtOnce,
+                                                                   own / 2, r / 2 * 8, first / 2);
   }
 
   IOATTN_DEVICE void load(int stage, bool values) {
     char* to = memory_ + stage * kStageBytes;
-    if (loading_ < keys_.end && values) {
+    const bool has_keys = loading_ < keys_.end && !keys_.empty();
+    if (has_keys && values) {
       load_rows<kTile.width>(kWarpRows, p_.v, place_.first_column, to);
       loading_ += kSize;
-    } else if (loading_ < keys_.end) {
+    } else if (has_keys) {
       find_row();
       load_rows<kTraits.dim>(0, p_.k, 0, to);
     }
     sm80::cp_async_commit();
   }
 
+  [[nodiscard]] IOATTN_DEVICE int own_key() const {
+    return loading_ + static_cast<int>(threadIdx.x / 32 * kWarpRows + threadIdx.x % kWarpRows);
+  }
+
+  /// A key that is not wanted asks for one that is, which takes no branch.
+  [[nodiscard]] IOATTN_DEVICE int nearest_wanted(int key) const {
+    return clamp(key, keys_.begin, keys_.end - 1);
+  }
+
   IOATTN_DEVICE void find_row() {
-    const int key =
-        loading_ + static_cast<int>(threadIdx.x / 32 * kWarpRows + threadIdx.x % kWarpRows);
-    // A key that is not wanted asks for one that is, which takes no branch.
-    const int wanted = clamp(key, keys_.begin, keys_.end - 1);
-    const auto [page, index] =
-        p_.cache.slot(place_.sequence.row, place_.sequence.first_key + wanted);
+    const int key = own_key();
+    const int wanted = nearest_wanted(key);
+    const auto [page, index] = table_.slot_of(next_);
+    next_ = table_.look_up(nearest_wanted(key + kSize));
     lost_ |= page < 0;
     const char* row =
         tensor_.data + tensor_.offset(static_cast<u32>(page), static_cast<u32>(index), 0);
-    row_ = page >= 0 && key == wanted && masks_.show_any(wanted) ? row : nullptr;
+    const bool shown =
+        key == wanted && masks_.draft_mask_shows_any(wanted) && masks_.show_any(wanted);
+    row_ = page >= 0 && shown ? row : nullptr;
     masks_.prefetch_bias(min(wanted + kSize, keys_.end - 1));
   }
 
@@ -161,8 +140,8 @@ class KeyStream {
                            first += sm80::kPanelBytes) {
           const int byte = first + lane_byte();
           if (byte >= kColumns * kStoredBytes) continue;
-          char* own =
-              kTile.widens() ? own_bytes(to, r) + byte : own_vec(to, r, first / kStoredBytes);
+          char* own = kTile.widens() ? own_bytes(to, r, first, lane_byte())
+                                     : own_vec(to, r, first / kStoredBytes);
           sm80::start_copy(own, from + byte, from != nullptr && byte < columns * kStoredBytes);
         }
       }
@@ -195,7 +174,7 @@ class KeyStream {
       // All are read first, as the compiler cannot tell that a store leaves them alone.
       Vec16B vecs[kLaneRows];
       IOATTN_UNROLL for (int r = 0; r < kLaneRows; ++r)
-        vecs[r] = widened<kElement>(own_bytes(stage, r) + column);
+        vecs[r] = widened<kElement>(own_bytes(stage, r, first, column - first));
       IOATTN_UNROLL for (int r = 0; r < kLaneRows; ++r)
         vecs[r].store(own_vec(tile, r, first));
     }
@@ -208,6 +187,8 @@ class KeyStream {
   char* memory_;
   bool alone_;
   WorkTileMasks<kElement, kTraits.features> masks_;
+  PageTable table_;
+  PageTable::Lookup next_ = {};  ///< This is for the thread's key in the next tile to load.
   rules::Span keys_;
   int loading_;  ///< The next tile to load starts at this key.
   int stage_ = 0;

@@ -28,6 +28,8 @@ std::string purpose_of(const Config& config) {
   }
   if constexpr (requires { config.tile.eight_bits; }) {
     if (config.tile.eight_bits != 0) text += ", an 8-bit cache";
+  }
+  if constexpr (requires { config.tile.gathers; }) {
     if (config.tile.gathers != 0) text += ", unaligned";
   }
   return text;

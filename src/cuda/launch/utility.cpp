@@ -11,11 +11,12 @@ enum class Variant : std::uint8_t { none, number, element, side };
 struct Names {
   const char *header, *function, *params;
   Variant variant = Variant::none;
-  bool decodes = false;  ///< Such a kernel runs few threads, and cannot afford a spill.
+  /// The decoding kernels have blocks of their own size, and cannot afford a spill.
+  int decoding_threads = 0;
 };
 
 Names names_of(Utility utility) {
-  constexpr std::array<Names, 20> kNames = {
+  constexpr std::array<Names, 21> kNames = {
       {{"common/copy.cuh", "copy", "CopyParams", Variant::number},
        {"common/dropout_mask.cuh", "dropout_mask", "DropoutMaskParams"},
        {"common/summary.cuh", "summarize", "rules::MaskSide"},
@@ -28,8 +29,10 @@ Names names_of(Utility utility) {
        {"common/merge.cuh", "upload", "UploadParams"},
        {"common/merge.cuh", "merge", "MergeParams", Variant::element},
        {"common/merge.cuh", "merge_backward", "MergeParams", Variant::element},
-       {"decode/prepare.cuh", "prepare_decoding", "PrepareParams", Variant::element, true},
-       {"decode/combine.cuh", "combine_splits", "Results", Variant::element, true},
+       {"decode/prepare.cuh", "prepare_decoding", "PrepareParams", Variant::element,
+        kPrepareDecodingThreads},
+       {"decode/combine.cuh", "combine_splits", "Results", Variant::element, kCombineThreads},
+       {"decode/combine.cuh", "combine_rows", "Results", Variant::element, kCombineThreads},
        {"common/functions/tabulate.cuh", "round_sums", "RoundSumsParams"},
        {"common/functions/tabulate.cuh", "tabulate", "TabulateParams"},
        {"common/functions/tabulate.cuh", "tabulate_backward", "TabulateParams"},
@@ -50,17 +53,18 @@ std::string purpose_of(const UtilityKernel& kernel) {
 
 KernelSource source_of(const UtilityKernel& kernel) {
   const Names names = names_of(kernel.utility);
+  const bool decodes = names.decoding_threads != 0;
   std::string argument;
   if (names.variant == Variant::number) argument = std::to_string(kernel.variant);
   if (names.variant == Variant::element) argument = to_source(static_cast<Element>(kernel.variant));
   if (names.variant == Variant::side) argument = kernel.variant != 0 ? "true" : "false";
   return source_of(Stub{.header = names.header,
-                        .scope = names.decodes ? "ioattn::cuda::decode" : "ioattn::cuda",
+                        .scope = decodes ? "ioattn::cuda::decode" : "ioattn::cuda",
                         .function = names.function,
                         .template_arguments = argument,
                         .params = names.params,
-                        .threads = kUtilityThreads,
-                        .takes_all_registers = names.decodes,
+                        .threads = decodes ? names.decoding_threads : kUtilityThreads,
+                        .takes_all_registers = decodes,
                         .architecture = kernel.architecture,
                         .definitions = DeviceFunction::source_of(kernel.function)});
 }

@@ -21,6 +21,7 @@ enum class Utility : int {
   merge_backward,
   prepare_decoding,
   combine_splits,
+  combine_rows,
   round_sums,
   // The rest are compiled for a user's function.
   tabulate,

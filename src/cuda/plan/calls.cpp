@@ -5,7 +5,6 @@
 #include <stdexcept>
 #include <type_traits>
 
-#include "cuda/decode/plan.h"
 #include "cuda/launch/mask_mod.h"
 #include "cuda/plan/family.h"
 
@@ -73,7 +72,7 @@ void plan_pass(const Pass& call, Planner planner, LaunchList& launches) {
 
 void add(const CacheCall& call, LaunchList& launches) {
   expect_gpu_dtype(call.problem);
-  decode::plan_decoding(call, launches);
+  plan_with_cache(call, launches);
 }
 
 void add(const ForwardCall& call, LaunchList& launches) {

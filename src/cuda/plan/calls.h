@@ -14,6 +14,7 @@ void plan_forward(const ForwardCall& call, LaunchList& launches);
 void plan_backward(const BackwardCall& call, LaunchList& launches);
 void plan_weights(const WeightsCall& call, LaunchList& launches);
 
+void plan_with_cache(const CacheCall& call, LaunchList& launches);
 void plan_merge(const MergeCall& call, LaunchList& launches);
 
 /// Earlier launches must have filled these in, unless they are empty.

@@ -1,5 +1,8 @@
 #include "cuda/plan/family.h"
 
+#include "cuda/decode/work_tiles.h"
+#include "cuda/launch/options.h"
+#include "cuda/launch/staging.h"
 #include "cuda/launch/unseen_keys.h"
 #include "cuda/sm80/tiles.h"
 #include "cuda/sm90/division.h"
@@ -35,6 +38,17 @@ bool suits_decoding(const Problem& problem) {
   const bool sparse =
       problem.block_mask.on() || (problem.mask.head_stride != 0 && problem.group() > 1);
   return few_queries && many_keys && !sparse;
+}
+
+CacheKernel choose_with_cache(const Problem& problem, const decode::Caches& caches,
+                              const Target& target) {
+  const bool aligned = in_whole_vecs(caches.k) && in_whole_vecs(caches.v);
+  const i64 rows = i64{decode::has_single_tokens(problem) ? 1 : problem.queries} * problem.group();
+  // With batch_invariant, no size may enter the choice.
+  const bool many_rows = problem.batch_invariant || rows > kWarpRows;
+  if (many_rows && aligned && suits_sm90(problem, target) && prefill::serves(features_of(problem)))
+    return {prefill::kernel_of(problem)};
+  return {decode::kernel_of(problem, target, aligned, many_rows)};
 }
 
 ForwardKernel choose_forward(const Problem& problem, const LaunchList& launches) {

@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "cuda/prefill/kernel.h"
 #include "cuda/sm80/launch.h"
 #include "cuda/sm90/launch.h"
 
@@ -11,6 +12,23 @@ namespace ioattn::cuda {
 /// Tells whether the decoding kernels serve a forward pass that has no cache. They serve all that
 /// do.
 bool suits_decoding(const Problem& problem);
+
+/// Holds the kernel that attends to a cache.
+struct CacheKernel {
+  std::variant<prefill::Kernel, decode::Kernel> config;
+
+  [[nodiscard]] decode::Shape shape() const {
+    return std::visit([](const auto& kernel) { return kernel.shape(); }, config);
+  }
+
+  void add_to(LaunchList& launches, const decode::AttendParams& attend,
+              const decode::Caches& caches) const {
+    std::visit([&](const auto& kernel) { add_launch(kernel, attend, caches, launches); }, config);
+  }
+};
+
+CacheKernel choose_with_cache(const Problem& problem, const decode::Caches& caches,
+                              const Target& target);
 
 /// Holds the main kernel of a pass, of either dense family.
 template <class Sm90, class Sm80>

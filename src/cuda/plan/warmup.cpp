@@ -113,6 +113,11 @@ class Representatives {
   }
 };
 
+CacheCall with_one_query(CacheCall call) {
+  call.problem.queries = call.problem.sequences.queries = 1;
+  return call;
+}
+
 /// Calls visit(call) for the model's calls that have this problem.
 template <class Visit>
 void for_each_call(const Model& model, const ModelFunctions& functions, const Problem& problem,
@@ -130,6 +135,7 @@ void for_each_call(const Model& model, const ModelFunctions& functions, const Pr
     for (const int stride : {1, model.unaligned ? 2 : 1}) {
       cached.k.column_stride = stride;
       visit(cached);
+      if (problem.queries == kShortCall) visit(with_one_query(cached));
     }
   }
 

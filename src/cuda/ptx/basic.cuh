@@ -150,6 +150,11 @@ IOATTN_DEVICE int broadcast(int x) {
   return x;
 }
 
+/// Returns `x`, as grids have one axis, but the compiler must assume that lanes differ in it.
+IOATTN_DEVICE int as_divergent(int x) {
+  return x + static_cast<int>(fresh_thread() & (gridDim.y - 1));
+}
+
 IOATTN_DEVICE int warp() { return broadcast(static_cast<int>(threadIdx.x / 32)); }
 
 IOATTN_DEVICE float shuffle_xor(float x, int lanes) {

@@ -33,13 +33,6 @@ constexpr auto kBackwardTiles =
                                  {.warps = 8, .bands = 1, .keys = 32, .queries = 64},
                                  {.warps = 4, .bands = 1, .keys = 32, .queries = 32}});
 
-/// Returns the registers that a thread can spare for its sums and scores.
-int register_budget(const Build& build) {
-  const Features& on = build.traits.features;
-  const bool plain = on.dropout == 0 && !on.skips_cells() && !on.adds_to_scores();
-  return (build.method == Method::halves ? 176 : 144) + (plain ? 16 : 0);
-}
-
 /// Keeps the first tile offered that fills a multiprocessor with warps, or else the first that
 /// fits.
 template <class Tile>
@@ -84,6 +77,12 @@ Tile widest_tile(int width, Build& build, const Target& target, OfferAll offer_a
 }
 
 }  // namespace
+
+int register_budget(const Build& build) {
+  const Features& on = build.traits.features;
+  const bool plain = on.dropout == 0 && !on.skips_cells() && !on.adds_to_scores();
+  return (build.method == Method::halves ? 176 : 144) + (plain ? 16 : 0);
+}
 
 Build build_for(const Problem& problem, const Target& target, const KernelTraits& traits) {
   Method method = Method::halves;

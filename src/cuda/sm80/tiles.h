@@ -7,6 +7,9 @@ namespace ioattn::cuda::sm80 {
 
 Build build_for(const Problem& problem, const Target& target, const KernelTraits& traits);
 
+/// Returns the registers that a thread can spare for its sums and scores.
+int register_budget(const Build& build);
+
 ForwardKernel forward_kernel(const Problem& problem, const Target& target);
 BackwardKernel backward_kernel(const Problem& problem, const Target& target);
 BiasGradientKernel bias_gradient_kernel(const Problem& problem, const Target& target);

@@ -4,7 +4,7 @@
 
 #include "cuda/sm90/bias.cuh"
 #include "cuda/sm90/epilogue.cuh"
-#include "cuda/sm90/work_queue.cuh"
+#include "cuda/sm90/forward_consumer.cuh"
 
 namespace ioattn::cuda::sm90 {
 
@@ -18,15 +18,9 @@ struct ForwardWorkTile : WorkTile {
   int idle_steps[3];
 };
 
-/// This stage metadata travels with a tile of K, so that the consumer warps need not know which
-/// tiles are visited.
-struct alignas(8) KeyMetadata {
-  int key;
-  int masks;  ///< It holds flags of type Masks, and is not 0 if the scores need the prescale.
-};
-
 template <KernelTraits kTraits, ForwardTile kTile>
 struct ForwardShared {
+  static constexpr int kThreads = kTile.threads();
   static constexpr int kWarps = kTile.groups * kGroupWarps;
 
   SharedTile<kGroupRows, kTraits.dim> q[kTile.groups][kTile.query_stages];

@@ -39,6 +39,12 @@ struct BiasGradientKernel {
   }
 };
 
+/// Instantiates a warp-specialised kernel, whose header and namespace are named after `function`
+/// and `folder`.
+KernelSource instance(const std::string& folder, const KernelTraits& traits,
+                      const std::string& function, const char* params,
+                      const std::string& more_arguments, int threads);
+
 KernelSource source_of(const ForwardKernel& kernel);
 KernelSource source_of(const BackwardKernel& kernel);
 KernelSource source_of(const BiasGradientKernel& kernel);

@@ -45,6 +45,16 @@ MappedTensor map_tensor(const Array& tensor, int box_rows) {
   return {.map = encode(rows.data, shape), .rows = rows, .length = tensor.rows};
 }
 
+TensorMap map_cache(const Array& cache, int box_rows) {
+  const Rows rows = cache.as_rows();
+  return encode(rows.data, {.type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                            .swizzle = CU_TENSOR_MAP_SWIZZLE_128B,
+                            .extents = {i64{cache.columns} * cache.element_bytes / 2, cache.rows,
+                                        cache.heads, cache.batch},
+                            .strides = {rows.row_stride, rows.head_stride, rows.batch_stride},
+                            .box = {kPanelColumns, box_rows, 1, 1}});
+}
+
 bool can_map_bias(const Problem& problem) {
   const rules::Broadcast& bias = problem.changes.bias;
   return bias.on() && bias.column_stride == 1 && readable_in_place(array_of(problem, bias));

@@ -10,6 +10,9 @@ namespace ioattn::cuda::sm90 {
 /// tensor.
 MappedTensor map_tensor(const Array& tensor, int box_rows);
 
+/// Its axes are the columns, the slots of a page or row, the heads, and the pages or rows.
+TensorMap map_cache(const Array& cache, int box_rows);
+
 /// Tells whether there is a bias that TMA can read.
 bool can_map_bias(const Problem& problem);
 

@@ -108,10 +108,9 @@ class PingPong {
   int group_;
 };
 
-/// Runs produce(warp) in one thread of each of the first group's warps, and consume(warp) in the
-/// `kGroups` groups that follow, which get nearly all the registers. Both count warps from zero.
-template <int kGroups, bool kClustered = false, class Shared, class Produce, class Consume>
-IOATTN_DEVICE void run_warp_specialized(Shared& shared, Produce produce, Consume consume) {
+/// Every thread calls this before it takes its role.
+template <bool kClustered = false, class Shared>
+IOATTN_DEVICE void start_block(Shared& shared) {
   static_assert(sizeof(Shared) <= kSharedBytes);
   if (threadIdx.x == 0) {
     shared.init();
@@ -119,6 +118,13 @@ IOATTN_DEVICE void run_warp_specialized(Shared& shared, Produce produce, Consume
   }
   kClustered ? ptx::cluster_sync() : ptx::sync_block();
   ptx::pdl_wait();
+}
+
+/// Runs produce(warp) in one thread of each of the first group's warps, and consume(warp) in the
+/// `kGroups` groups that follow, which get nearly all the registers. Both count warps from zero.
+template <int kGroups, bool kClustered = false, class Shared, class Produce, class Consume>
+IOATTN_DEVICE void run_warp_specialized(Shared& shared, Produce produce, Consume consume) {
+  start_block<kClustered>(shared);
   const auto leave = [] {
     // Each block must outlive the other's last signal.
     if constexpr (kClustered) ptx::cluster_sync();

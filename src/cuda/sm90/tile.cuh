@@ -172,6 +172,24 @@ IOATTN_DEVICE void start_mma(Accumulator<kColumns>& result, Left&& left, Right r
   ptx::wgmma_commit_group();
 }
 
+/// Starts result += left * right as two MMAs, of which the first has `kFirst` columns.
+template <Element kElement, int kFirst, int kColumns, int kInner, class Right>
+IOATTN_DEVICE void start_split_mma(Accumulator<kColumns>& result, Packed<kInner>& left, Right first,
+                                   Right second) {
+  auto& early = reinterpret_cast<Accumulator<kFirst>&>(result);
+  auto& late = reinterpret_cast<Accumulator<kColumns - kFirst>&>(result.values[kFirst / 2]);
+  fence_operand(left);
+  fence_operand(result);
+  ptx::wgmma_fence();
+  IOATTN_UNROLL for (int i = 0; i < kInner / 16; ++i) {
+    ptx::Wgmma<kFirst>::template run<kElement, false, true>(early.values, left.blocks[i],
+                                                            first.block(i), true);
+    ptx::Wgmma<kColumns - kFirst>::template run<kElement, false, true>(late.values, left.blocks[i],
+                                                                       second.block(i), true);
+  }
+  ptx::wgmma_commit_group();
+}
+
 /// Waits for all but the latest `kPending` MMAs. Name the registers that the finished ones used:
 /// they may be touched only from here on.
 template <int kPending, class... Used>

@@ -21,7 +21,7 @@ struct alignas(16) WorkTile : cuda::WorkTile {
 /// work tile and its steps.
 IOATTN_RULE int lookahead(Features on) { return on.block_mask != 0 || on.mask_mod != 0 ? 4 : 2; }
 
-/// Each pass extends WorkTile in its own way.
+/// Each kernel has a WorkTile of its own, with `steps`.
 template <class WorkTile, bool kClustered = false>
 class WorkQueue {
  public:
@@ -33,25 +33,49 @@ class WorkQueue {
     index_received_.init(1);
   }
 
+  /// The scheduler fills in each work tile between acquire() and publish().
+  class Writer {
+   public:
+    IOATTN_DEVICE explicit Writer(WorkQueue& queue) : queue_(&queue), state_(queue.pipeline_) {}
+
+    IOATTN_DEVICE WorkTile& acquire() const {
+      return queue_->work_tiles_[state_.producer_acquire()];
+    }
+
+    /// One thread `arrives`.
+    IOATTN_DEVICE void publish(bool arrives = true) {
+      if (arrives) state_.full().arrive();
+      state_.advance();
+    }
+
+    /// `fetched` counts the work tiles before the one that was published last.
+    IOATTN_DEVICE void await_request(u32 fetched) const {
+      queue_->next_requested_.wait(fetched % 2);
+    }
+
+   private:
+    WorkQueue* queue_;
+    PipelineState<kStages> state_;
+  };
+
   /// Fetches work tiles until none is left. Each is filled in by plan(place, work), published, and
   /// passed to start(work). Each head's first `heavy` tiles come before all others.
   template <class Plan, class Start>
   IOATTN_DEVICE void schedule_all(const Schedule& schedule, const rules::Sequences& sequences,
                                   int heavy, Plan plan, Start start) {
-    PipelineState state(pipeline_);
+    Writer writer(*this);
     for (u32 fetched = 0;; ++fetched) {
       const int index = is_follower() ? receive_index(fetched) : fetch_index(schedule, fetched);
-      WorkTile& work = work_tiles_[state.producer_acquire()];
+      WorkTile& work = writer.acquire();
       const rules::Tiling::Place place = schedule.tiling.at(sequences, index, heavy);
       work.sequence = place.sequence;
       work.head = place.head;
       work.steps = -1;
       if (place.rank >= 0) plan(place, work);
-      state.full().arrive();
-      state.advance();
+      writer.publish();
       if (place.rank < 0) return;
       start(work);
-      if (!is_follower()) next_requested_.wait(fetched % 2);
+      if (!is_follower()) writer.await_request(fetched);
     }
   }
 

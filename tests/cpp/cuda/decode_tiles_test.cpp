@@ -1,4 +1,4 @@
-// Checks the decoding kernels' tiles and pieces, and compiles them for each known architecture.
+// Checks the decoding kernels' tiles, and compiles them for each known architecture.
 #include <random>
 
 #include "compile.h"
@@ -31,16 +31,19 @@ TEST(TileTable, DecodeTilesFitEveryArchitecture) {
     for (const int v_dim : {16, 128, 300, dim}) dims.emplace_back(dim, v_dim);
   }
   for_each_cache(dims, no_option, [](const Problem& p, const Target& target, bool aligned) {
-    const auto [build, tile] = kernel_of(p, target, aligned);
-    EXPECT_LE(tile.shared_bytes(build.traits), target.shared_bytes);
-    EXPECT_EQ(tile.width % 16, 0);
-    EXPECT_TRUE(aligned || tile.gathers != 0);
-    EXPECT_EQ(tile.warps, kernel_of(p, target, !aligned).tile.warps);
+    for (const bool many_rows : {false, true}) {
+      const auto [build, tile] = kernel_of(p, target, aligned, many_rows);
+      EXPECT_LE(tile.shared_bytes(build.traits), target.shared_bytes);
+      EXPECT_EQ(tile.width % 16, 0);
+      EXPECT_TRUE(aligned || tile.gathers != 0);
+      EXPECT_EQ(tile.rows(), kernel_of(p, target, !aligned, many_rows).tile.rows());
+    }
   });
 }
 
 const SpillBudgets& budgets_of(const Kernel& kernel) {
   if (kernel.build.traits.features.mask != 0) return kDecodeEveryOption;
+  if (kernel.tile.bands == 2) return kDecodeTwoBands;
   return kernel.tile.eight_bits != 0 ? kDecodeEightBits : kDecodePlain;
 }
 
@@ -49,15 +52,16 @@ const SpillBudgets& budgets_of(const Kernel& kernel) {
 TEST(TileTable, DecodeKernelsCompileCleanly) {
   std::set<std::string> seen;
   KernelSet<Kernel> kernels;
-  const auto offer = [&](const Problem& p, const Target& target, bool aligned) {
-    const Kernel kernel = kernel_of(p, target, aligned);
+  const auto offer_one = [&](const Problem& p, const Target& target, bool aligned, bool many_rows) {
+    const Kernel kernel = kernel_of(p, target, aligned, many_rows);
     const auto& [build, tile] = kernel;
     const int path = build.architecture.code_path;
     bool is_new = compiles_everything() && (aligned || p.dim == 64);
     is_new |= build.architecture.number == kHopper && aligned && p.kv_dtype == DType::bfloat16 &&
-              !p.mask.on();
+              !p.mask.on() && !many_rows;
     for (const std::string& trait :
          {to_source("widens", std::array{tile.widens() ? path : 0}),
+          to_source("bands", std::array{tile.bands}),
           to_source("method", std::array{static_cast<int>(build.method)}),
           to_source("loads", std::array{tile.eight_bits, tile.gathers}),
           to_source("options", std::array{path == kHopper ? build.traits.features.mask : 0})}) {
@@ -65,34 +69,15 @@ TEST(TileTable, DecodeKernelsCompileCleanly) {
     }
     if (is_new) kernels.insert(kernel);
   };
+  const auto offer = [&](const Problem& p, const Target& target, bool aligned) {
+    for (const bool many_rows : {true, false}) offer_one(p, target, aligned, many_rows);
+  };
   for_each_cache({{64, 64}, {256, 256}, {512, 512}}, no_option, offer);
   for_each_cache({{128, 128}}, everything, offer);
   std::vector<BudgetedSource> sources;
   sources.reserve(kernels.size());
   for (const Kernel& kernel : kernels) sources.push_back(budgeted(kernel, budgets_of(kernel)));
   expect_clean(sources);
-}
-
-TEST(SplitKv, PiecesStayWithinTheirBound) {
-  std::mt19937 random(0);
-  const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
-  for (int trial = 0; trial < 2000; ++trial) {
-    const SplitKv split_kv = {.cost_fraction = 1 / static_cast<float>(up_to(300)),
-                              .least_keys = 256,
-                              .max_splits = 128,
-                              .most_rows = 64};
-    // Equal lengths reach the bound.
-    std::vector<int> lengths(up_to(200), up_to(100000));
-    for (int& length : lengths) length = trial % 2 == 0 ? length : up_to(1 << up_to(20));
-    float work = 0;
-    for (const int length : lengths) work += static_cast<float>(length);
-    int cut = 0;
-    for (const int length : lengths) {
-      const int num_splits = split_kv.num_splits(1, length, work);
-      cut += num_splits > 1 ? num_splits : 0;
-    }
-    ASSERT_LE(cut, split_kv.max_split_work_tiles(static_cast<i64>(lengths.size()))) << trial;
-  }
 }
 
 TEST(Divisor, AgreesWithDivision) {

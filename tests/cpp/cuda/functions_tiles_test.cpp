@@ -55,7 +55,7 @@ TEST(TileTable, EveryFamilyCompilesCostlyFunctions) {
        source_of(sm80::forward_kernel(single, turing)),
        source_of(sm80::backward_kernel(single, turing)),
        for_captured(sm80::bias_gradient_kernel(single, turing)),
-       source_of(decode::kernel_of(problem, turing, true))},
+       source_of(decode::kernel_of(problem, turing, true, false))},
       kCostlyFunctions);
 }
 

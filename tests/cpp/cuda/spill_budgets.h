@@ -27,6 +27,10 @@ inline constexpr SpillBudget kSm90BackwardEveryOption = {320, 320};      // 292
 inline constexpr SpillBudget kSm90BiasGradient = {192, 192};             // 184 / 184
 inline constexpr SpillBudget kSm90BiasGradientEveryOption = {288, 288};  // 236 / 236
 
+// The prefill kernel. With a fourth warp group, the producers and the rare branches spill.
+inline constexpr SpillBudget kPrefillThreeGroups = {0, 16};
+inline constexpr SpillBudget kPrefillFourGroups = {64, 64};
+
 inline constexpr SpillBudgets kSm80Plain = {
     .halves = {16, 96},    // 16 / 96, forward at dims of 128 and 192
     .float32 = {96, 320},  // 80
@@ -47,6 +51,12 @@ inline constexpr SpillBudgets kDecodeEightBits = {
     .halves = {0, 224},    // 0 / 200, at dims of 256 and 512
     .float32 = {32, 512},  // 24
     .turing = {0, 512},    // 0
+};
+/// These have the sm80 forward kernel's tile, which leaves no register over, and a page table too.
+inline constexpr SpillBudgets kDecodeTwoBands = {
+    .halves = {96, 224},
+    .float32 = {0, 0},  // There is no such kernel.
+    .turing = {128, 320},
 };
 inline constexpr SpillBudgets kDecodeEveryOption = {
     .halves = {96, 512},    // 44

@@ -62,7 +62,8 @@ TEST(TileTable, UtilitiesCompileCleanly) {
       for (const Element element : kElements)
         kernels.insert({utility, architecture, static_cast<int>(element)});
     }
-    for (const Utility utility : {Utility::prepare_decoding, Utility::combine_splits}) {
+    for (const Utility utility :
+         {Utility::prepare_decoding, Utility::combine_splits, Utility::combine_rows}) {
       for (const Element element : kElements) {
         if (compiles_everything() || element == Element::bf16)
           kernels.insert({utility, architecture, static_cast<int>(element)});

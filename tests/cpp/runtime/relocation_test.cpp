@@ -12,8 +12,8 @@
 
 #include "api/plan.h"
 #include "api/validate.h"
-#include "cuda/decode/params.h"
 #include "cuda/plan/calls.h"
+#include "cuda/prefill/params.h"
 #include "cuda/sm80/params.h"
 #include "cuda/sm90/params.h"
 #include "random_calls.h"
@@ -63,7 +63,9 @@ void clear_padding(const LaunchList::Step& step, void* bytes) {
       {"ioattn_sum_head_splits", clear<HeadSplitParams>},
       {"ioattn_prepare_decoding", clear<decode::PrepareParams>},
       {"ioattn_attend", clear<decode::AttendParams>},
+      {"ioattn_prefill", clear<prefill::Params>},
       {"ioattn_combine_splits", clear<decode::Results>},
+      {"ioattn_combine_rows", clear<decode::Results>},
       {"ioattn_copy", clear<CopyParams>},
       {"ioattn_reduce", clear<ReduceParams>},
       {"ioattn_pack_tiles", clear<PackParams>},

@@ -1,0 +1,105 @@
+// The prefill kernel's first warp, which finds the block's work tiles and plans their steps.
+#pragma once
+
+#include "cuda/decode/scheduler.cuh"
+#include "cuda/prefill/shared.cuh"
+
+namespace ioattn::cuda::prefill {
+
+template <KernelTraits kTraits, Tile kTile>
+class Scheduler {
+ public:
+  IOATTN_DEVICE Scheduler(const Params& p, Shared<kTraits, kTile>& shared)
+      : p_(p), shared_(shared) {}
+
+  IOATTN_DEVICE void run() {
+    typename sm90::WorkQueue<WorkTile>::Writer writer(shared_.queue);
+    const bool listed = p_.queues != nullptr;
+    const auto own = static_cast<int>(blockIdx.x);
+    int next = !listed                           ? own
+               : own < p_.queues->compute_blocks ? Queues::kComputeBound
+                                                 : Queues::kMemoryBound;
+    IOATTN_NO_UNROLL for (u32 fetched = 0;; ++fetched) {
+      WorkTile& work = writer.acquire();
+      const int block = listed ? take_from_queues(next, work) : take_own(next, work);
+      ptx::sync_warp();
+      if (leads() && block >= 0) plan(block, work);
+      if (leads() && block < 0) work.steps = -1;
+      writer.publish(leads());
+      ptx::sync_warp();
+      if (block < 0) return;
+      writer.await_request(fetched);
+    }
+  }
+
+ private:
+  using Queues = decode::Queues;
+  static constexpr sm90::ForwardTile kShape = kTile.forward;
+  static constexpr int kKeys = kShape.keys;
+
+  static IOATTN_DEVICE bool leads() { return ptx::fresh_lane() == 0; }
+
+  // The next two fill in `found`, and return its KV head, or -1 if no work is left.
+
+  /// Without a list there is about one wave, and a block's number decides its work tiles.
+  IOATTN_DEVICE int take_own(int& index, decode::WorkTile& found) const {
+    const rules::Divisor& heads = p_.blocks_per_work_tile;
+    IOATTN_NO_UNROLL while (index / heads < p_.work_tile_count) {
+      const int kv_head = index % heads;
+      const decode::WorkTile work =
+          decode::take_unlisted(p_, index / heads, kv_head == 0 && leads());
+      if (leads()) decode::store(work, &found);
+      index += static_cast<int>(gridDim.x);
+      if (work.num_splits > 0) return kv_head;
+    }
+    return -1;
+  }
+
+  IOATTN_DEVICE int take_from_queues(int& kind, decode::WorkTile& found) const {
+    Queues& queues = *p_.queues;
+    IOATTN_NO_UNROLL for (int tried = 0; tried < Queues::kKinds; ++tried, kind ^= 1) {
+      const rules::TileOrder order = queues.orders[kind];
+      if (order.tiles == 0) continue;
+      const int index = ptx::broadcast(leads() ? ptx::fetch_and_add(&queues.taken[kind], 1) : 0);
+      if (index >= order.size()) continue;
+      const auto [kv_head, rank] = order.at(index);
+      const int first = kind == Queues::kComputeBound ? 0 : queues.orders[0].tiles;
+      const auto* from = reinterpret_cast<const Vec16B*>(p_.work_tiles + first + rank);
+      const u32 lane = ptx::fresh_lane();
+      if (lane < sizeof found / sizeof(Vec16B))
+        reinterpret_cast<Vec16B*>(&found)[lane] = from[lane];
+      return kv_head;
+    }
+    return -1;
+  }
+
+  /// Rows that see nothing take one step past the last key, and end as any empty row does.
+  IOATTN_DEVICE void plan(int kv_head, WorkTile& work) const {
+    static_cast<decode::Place&>(work) = {p_, work, kv_head};
+    const rules::Visibility& visibility = work.sequence.visibility;
+    work.wanted = work.keys(kKeys);
+    const rules::Span tiles = rules::tiles_of(work.wanted, kKeys);
+    if (tiles.empty()) work.k_scale = 1;  // An idle slot may have any scale.
+    work.steps = max(tiles.size(), 1);
+    work.last_key = tiles.empty() ? round_up(visibility.keys, int{kKeys}) : (tiles.end - 1) * kKeys;
+    IOATTN_NO_UNROLL for (int group = 0; group < kShape.groups; ++group) {
+      const int first = work.rows.begin + group * sm90::kGroupRows;
+      const int last_query = (min(first + sm90::kGroupRows, work.rows.end) - 1) / p_.group;
+      const int ahead = tiles.end - ceil_div(visibility.keys_of(last_query).end, int{kKeys});
+      work.idle_steps[group] = first < work.rows.end ? clamp(ahead, 0, work.steps - 1) : work.steps;
+    }
+    work.read_once = work.rows.size() == visibility.queries * p_.group.value ? 1 : 0;
+    // As in the forward kernel, a tile may hold keys that only other queries of its sequence see.
+    // A NaN in their values would reach more rows than with small pages, which invariance forbids.
+    const bool aligned =
+        p_.box_rows > 0 && (!p_.cache.paged() || work.sequence.first_key % p_.box_rows == 0);
+    const rules::Span in_use =
+        p_.split_kv.is_invariant() ? work.wanted : visibility.keys_of_any({0, visibility.queries});
+    work.boxed = {in_use.begin, aligned ? min(in_use.end, work.first_draft) : 0};
+  }
+
+  const Params& p_;
+  Shared<kTraits, kTile>& shared_;
+};
+
+}  // namespace ioattn::cuda::prefill
