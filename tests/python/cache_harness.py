@@ -315,7 +315,8 @@ def _measure(dense, dtype, meaning):
     dtype, units = yardstick(dtype)
     rounded = [tensor.to(dtype) for tensor in dense]
     out, _ = reference.attention(*rounded, meaning)
-    _, lse = reference.attention(*(tensor.float() for tensor in rounded), meaning)
+    # A rotated query is rounded. A scaled 8-bit key is not, and its rounding could cancel that.
+    _, lse = reference.attention(*(x.float() for x in (rounded[0], *dense[1:])), meaning)
     errors = [units * largest(a - b) for a, b in zip((out, lse), exact, strict=True)]
     return Decoded(*(tensor[0] for tensor in exact)), errors
 

@@ -33,19 +33,22 @@ def results_of(model, call, inputs):
     return results
 
 
-def check_model(model, *inputs, call=lambda model, *inputs: model(*inputs), patched_call=None):
+def check_model(
+    model, *inputs, call=lambda model, *inputs: model(*inputs), patched_call=None, exact_on=None
+):
     """Holds a patched float32 model to the accuracy rule, with the unpatched one as the yardstick.
 
-    It returns the patch.
+    It returns the patch. `exact_on` names another device for the model in float64.
     """
     __tracebackhide__ = True
-    wide = tree_map(lambda x: x.double() if x.is_floating_point() else x, inputs)
-    exact = results_of(copy.deepcopy(model).double(), call, wide)
+    wide = tree_map(lambda x: x.to(exact_on, torch.float64) if x.is_floating_point() else x, inputs)
+    exact = results_of(copy.deepcopy(model).to(exact_on, torch.float64), call, wide)
     plain = results_of(model, call, inputs)
     with patched() as patch:
         ours = results_of(model, patched_call or call, inputs)
     faults = []
-    for (name, expected), (_, theirs), (_, actual) in zip(exact, plain, ours, strict=True):
+    for (name, truth), (_, theirs), (_, actual) in zip(exact, plain, ours, strict=True):
+        expected = truth.to(actual.device)
         assert expected.isfinite().all()
         allowed = allowance(name, torch.float32, largest(theirs - expected), largest(expected))
         faults.append(fault(name, actual, expected, allowed))

@@ -91,9 +91,14 @@ def test_a_call_for_the_weights_stays_with_pytorch(device, x, training):
 @pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}], ids=str)
 def test_encoder(device, x, training, kind, options):
     """With padding alone the fast path nests its input, and returns zeros for the padding."""
-    mask, padding = masks(kind, device)
+    given = masks(kind, device)
+
+    def call(model, x):
+        return model(x, *(mask if mask is None else mask.to(x.device) for mask in given))
+
+    # On a GPU, PyTorch's fast path approximates GELU by tanh, even in float64.
     model = encoder(device, **options).train(training)
-    patch = check_model(model, x, call=lambda model, x: model(x, mask, padding))
+    patch = check_model(model, x, call=call, exact_on="cpu" if options else None)
     assert (patch.served, patch.unserved) == (2, 0)
 
 

@@ -191,8 +191,10 @@ REGIONS = {
     ],
 )
 def test_one_mask_in_a_nested_region(device, case, budget):
+    # In PyTorch 2.11, Inductor overwrites the inputs of a checkpointed region, with SDPA in it too.
+    backend = "aot_eager_decomp_partition" if case == "checkpoint outside" else None
     with config.patch(activation_memory_budget=budget):
-        assert_one_mask(compiled(between_layers(REGIONS[case]), device=device), device)
+        assert_one_mask(compiled(between_layers(REGIONS[case]), backend, device), device)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
