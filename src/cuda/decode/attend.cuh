@@ -225,7 +225,7 @@ IOATTN_DEVICE void attend(const AttendParams& p) {
   const int number = static_cast<int>(blockIdx.x) / p.blocks_per_work_tile;
   const int block = static_cast<int>(blockIdx.x) % p.blocks_per_work_tile;
   const WorkTile work = p.work_tiles != nullptr
-                            ? p.work_tiles[number]
+                            ? load(p.work_tiles + number)
                             : take_unlisted(p, number, block == 0 && threadIdx.x == 0);
   if (work.num_splits == 0) return;
   const Place place(p, work, block);

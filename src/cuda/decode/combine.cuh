@@ -30,17 +30,18 @@ IOATTN_DEVICE void combine_splits(const Results& p) {
   constexpr int kWarps = kCombineThreads / 32;
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
-  const u32 parts = p.combine_parts;
-  const u32 count = p.unfinished_count * p.blocks_per_work_tile.value * parts;
-  IOATTN_NO_UNROLL for (u32 i = blockIdx.x; i < count; i += gridDim.x) {
-    const auto block = static_cast<int>(i / parts);
-    const WorkTile work = p.unfinished[block / p.blocks_per_work_tile];
+  const rules::Divisor& parts = p.combine_parts;
+  const int count = p.unfinished_count * p.blocks_per_work_tile.value * parts.value;
+  IOATTN_NO_UNROLL for (auto i = static_cast<int>(blockIdx.x); i < count;
+                        i += static_cast<int>(gridDim.x)) {
+    const int block = i / parts;
+    const WorkTile work = load(p.unfinished + block / p.blocks_per_work_tile);
     if (work.num_splits == 0) return;
     if (!work.leaves_partials()) continue;
     const Place place(p, work, block % p.blocks_per_work_tile);
-    const auto warp = static_cast<int>(i % parts * kWarps + threadIdx.x / 32);
+    const int warp = i % parts * kWarps + static_cast<int>(threadIdx.x / 32);
     IOATTN_NO_UNROLL for (int row = warp * work.num_splits + work.split; row < place.rows.size();
-                          row += p.combine_parts * kWarps * work.num_splits)
+                          row += parts.value * kWarps * work.num_splits)
       combine_row<kElement, kAtOnce>(p, place, row);
   }
 }

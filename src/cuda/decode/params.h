@@ -156,9 +156,9 @@ struct Results : Planning {
   rules::Divisor slices;
   int width;
   float* partials;
-  int combine_parts;  ///< This many blocks combine for each that left partials.
-  float prescale;     ///< It has the meaning of CommonForward::prescale.
-  float scale;        ///< This and `scale_log2` repeat those of ScoreParams.
+  rules::Divisor combine_parts;  ///< This many blocks combine for each that left partials.
+  float prescale;                ///< It has the meaning of CommonForward::prescale.
+  float scale;                   ///< This and `scale_log2` repeat those of ScoreParams.
   float scale_log2;
   float dropout_gain;
   rules::Broadcast sinks, k_scale, v_scale;

@@ -19,6 +19,17 @@ IOATTN_DEVICE void store(const Entry& entry, Entry* to) {
     *next++ = vec;
 }
 
+/// An assignment would load each field where it is first used, and wait for each in turn.
+IOATTN_DEVICE WorkTile load(const WorkTile* from) {
+  ptx::Float4 vecs[sizeof(WorkTile) / sizeof(ptx::Float4)];
+  const auto* next = reinterpret_cast<const ptx::Float4*>(from);
+  IOATTN_UNROLL for (ptx::Float4& vec : vecs)
+    vec = ptx::load_fresh(next++);
+  WorkTile work;
+  memcpy(&work, vecs, sizeof work);
+  return work;
+}
+
 struct Row {
   int query;
   int head;

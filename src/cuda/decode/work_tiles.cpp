@@ -76,7 +76,7 @@ void take_work_tiles(const Problem& problem, const Shape& shape, Results& result
   results.slices = rules::Divisor::of(slices);
   results.width = shape.width;
   results.partial_rows = std::min({rows, shape.rows, results.split_kv.most_rows});
-  results.combine_parts = ceil_div(results.partial_rows, kCombineRows);
+  results.combine_parts = rules::Divisor::of(ceil_div(results.partial_rows, kCombineRows));
 
   const i64 splits = most_splits(problem, results, tiles);
   const i64 work_tiles =
@@ -104,8 +104,8 @@ void add_combine(const Results& results, Element element, LaunchList& launches) 
   // differently, so splits that must not depend on the batch always take the first.
   const bool few_rows = results.split_kv.is_invariant() ||
                         (results.work_tiles == nullptr && results.partial_rows <= kWarpRows);
-  const i64 wanted =
-      i64{results.unfinished_count} * results.blocks_per_work_tile.value * results.combine_parts;
+  const i64 wanted = i64{results.unfinished_count} * results.blocks_per_work_tile.value *
+                     results.combine_parts.value;
   const i64 blocks = min(wanted, i64{launches.gpu.multiprocessors} * (few_rows ? 3 : 8));
   launches.add(UtilityKernel{few_rows ? Utility::combine_splits : Utility::combine_rows,
                              launches.target.architecture, static_cast<int>(element)},
