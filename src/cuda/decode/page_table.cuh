@@ -33,6 +33,16 @@ class PageTable {
             found.index};
   }
 
+  /// The whole block brings the entries of these keys into the L1 cache.
+  IOATTN_DEVICE void prefetch(rules::Span keys) const {
+    constexpr int kEntriesAtOnce = 4;
+    if (keys.empty()) return;
+    const int last = (sequence_.first_key + keys.end - 1) / p_.page_size;
+    const int first = (sequence_.first_key + keys.begin) / p_.page_size;
+    for (u32 i = first + threadIdx.x * kEntriesAtOnce; i <= last; i += blockDim.x * kEntriesAtOnce)
+      ptx::prefetch(entries_.address(i));
+  }
+
  private:
   const AttendParams& p_;
   const rules::CachedSequence& sequence_;

@@ -25,7 +25,8 @@ class KeyStream {
     tensor_ = values ? p.v.rows : p.k.rows;
     tensor_.data +=
         place.kv_head * tensor_.head_stride + (values ? place.first_column * p.v.column_stride : 0);
-    if (!keys_.empty()) next_ = table_.look_up(nearest_wanted(own_key()));
+    if (!kLooksAhead && p.cache.paged()) table_.prefetch(keys_);
+    if (kLooksAhead && !keys_.empty()) next_ = table_.look_up(nearest_wanted(own_key()));
     IOATTN_NO_UNROLL for (int stage = 0; stage < kStages - 1; ++stage)
       load(stage, stage % 2 != 0);
   }
@@ -60,6 +61,8 @@ class KeyStream {
   static constexpr int kStages = kTile.stages;
   static constexpr int kStageBytes = kTile.stage_bytes(kTraits);
   static constexpr int kStoredBytes = kTile.eight_bits != 0 ? 1 : bytes_of(kElement);
+  /// Only the largest tile has no registers to look up a key's page one tile ahead.
+  static constexpr bool kLooksAhead = kTile.bands < 2 || kTile.width <= 64;
   /// Eight lanes share a row, so a lane has four.
   static constexpr int kLaneRows = 4;
   static constexpr int kRowsAtOnce = kWarpRows / kLaneRows;
@@ -115,8 +118,8 @@ class KeyStream {
   IOATTN_DEVICE void find_row() {
     const int key = own_key();
     const int wanted = nearest_wanted(key);
-    const auto [page, index] = table_.slot_of(next_);
-    next_ = table_.look_up(nearest_wanted(key + kSize));
+    const auto [page, index] = table_.slot_of(kLooksAhead ? next_ : table_.look_up(wanted));
+    if constexpr (kLooksAhead) next_ = table_.look_up(nearest_wanted(key + kSize));
     lost_ |= page < 0;
     const char* row =
         tensor_.data + tensor_.offset(static_cast<u32>(page), static_cast<u32>(index), 0);

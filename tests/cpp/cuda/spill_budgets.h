@@ -28,8 +28,8 @@ inline constexpr SpillBudget kSm90BiasGradient = {192, 192};             // 184 
 inline constexpr SpillBudget kSm90BiasGradientEveryOption = {288, 288};  // 236 / 236
 
 // The prefill kernel. With a fourth warp group, the producers and the rare branches spill.
-inline constexpr SpillBudget kPrefillThreeGroups = {0, 16};
-inline constexpr SpillBudget kPrefillFourGroups = {64, 64};
+inline constexpr SpillBudget kPrefillThreeGroups = {0, 16};  // 0
+inline constexpr SpillBudget kPrefillFourGroups = {64, 64};  // 40
 
 inline constexpr SpillBudgets kSm80Plain = {
     .halves = {16, 96},    // 16 / 96, forward at dims of 128 and 192
@@ -54,8 +54,8 @@ inline constexpr SpillBudgets kDecodeEightBits = {
 };
 /// These have the sm80 forward kernel's tile, which leaves no register over, and a page table too.
 inline constexpr SpillBudgets kDecodeTwoBands = {
-    .halves = {96, 224},
-    .float32 = {0, 0},  // There is no such kernel.
+    .halves = {96, 224},  // 32 at dim 128
+    .float32 = {0, 0},    // There is no such kernel.
     .turing = {128, 320},
 };
 inline constexpr SpillBudgets kDecodeEveryOption = {
