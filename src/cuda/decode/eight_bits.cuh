@@ -90,8 +90,8 @@ struct NarrowMma {
         // A word has an even and an odd column of two keys.
         const u32 early = bytes.words[2 * half];
         const u32 late = bytes.words[2 * half + 1];
-        const Vec16B b =
-            widened<kElement>(__byte_perm(early, late, 0x6420), __byte_perm(early, late, 0x7531));
+        const Vec16B b = widened<kElement>(ptx::permute_bytes(early, late, 0x6420),
+                                           ptx::permute_bytes(early, late, 0x7531));
         float* sums = out.values + first / 2 + 8 * half;
         ptx::mma<kElement>(sums, a.blocks[0], b.words);
         ptx::mma<kElement>(sums + 4, a.blocks[0], b.words + 2);

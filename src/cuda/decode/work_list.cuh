@@ -116,7 +116,7 @@ class WorkLister {
   /// Each thread tries one number of splits, and puts it in the last bits of its estimate.
   [[nodiscard]] IOATTN_DEVICE int best_splits(const Balance& balance) const {
     constexpr u32 kLastBits = kPrepareDecodingThreads - 1;
-    const int allowed = p_.split_kv.num_splits(0, static_cast<int>(census_.longest), 0);
+    const int allowed = p_.split_kv.num_splits(0, static_cast<int>(census_.longest), 0.0F);
     if (allowed == 1 || balance.keeps_all_whole()) return 1;
     const int own = thread() + 1;
     const float time = own > allowed ? 2e30F : clamp(balance.time_with(own), 1.0F, 1e30F);

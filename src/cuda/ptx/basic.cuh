@@ -118,6 +118,12 @@ IOATTN_DEVICE void float8_to_fp16(u32 bytes, u32* pairs) {
       : "r"(bytes));
 }
 
+/// Each of the selector's four hexadecimal digits picks one of the eight bytes.
+IOATTN_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 IOATTN_DEVICE u32 rotate_left(u32 x, u32 bits) {
   asm("shf.l.wrap.b32 %0, %0, %0, %1;" : "+r"(x) : "r"(bits));
   return x;
