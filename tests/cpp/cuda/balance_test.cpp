@@ -11,7 +11,7 @@
 namespace ioattn::cuda::decode {
 namespace {
 
-class Splits : public testing::Test {
+class Splits : public ::testing::Test {
  protected:
   int up_to(int most) { return std::uniform_int_distribution(1, most)(random_); }
 
