@@ -59,6 +59,10 @@ _ONE_TILE = {"image_grid_pinpoints": [[224, 224]]}
 _DECODER = {"model_type": "bert", "is_decoder": True, "add_cross_attention": True}
 _HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 _CHANGES = {
+    # Its default backbone needs timm.
+    "conditional_detr": {
+        "backbone_config": {"model_type": "resnet", "depths": [1], "hidden_sizes": [32]}
+    },
     **dict.fromkeys(["glm4v_text", "glm_image_text"], _GLM),
     **{kind: {"text_config": _GLM} for kind in ("glm4v", "glm46v", "glmga", "glm_image")},
     "glm4v_moe_text": {"head_dim": 128},
