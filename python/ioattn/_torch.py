@@ -259,10 +259,10 @@ def after_outermost_trace(tracer: Any, action: Callable[[Any, Any], None]) -> No
     makes. The module `owner` holds that graph's subgraphs."""
     from torch.fx.experimental import proxy_tensor
 
-    session = proxy_tensor._CURRENT_MAKE_FX_TRACER
-    while session is not None and session.parent_tracer is not None:
-        session = session.parent_tracer
-        tracer = session.fx_tracer
+    make_fx = proxy_tensor._CURRENT_MAKE_FX_TRACER
+    while make_fx is not None and make_fx.parent_tracer is not None:
+        make_fx = make_fx.parent_tracer
+        tracer = make_fx.fx_tracer
     graph = tracer.graph
     create_node = graph.create_node
     if getattr(create_node, "action", None) is action:
