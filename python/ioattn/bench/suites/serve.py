@@ -74,6 +74,22 @@ PREFILLS = (
 )
 DRAFTS = (uniform(32, 4, 4096), uniform(32, 8, 4096), uniform(32, 8, 4096, heads=64, kv_heads=4))
 GROUPS = [uniform(32, 1, 4096, heads=KV_HEADS * group) for group in (1, 2, 4, 8, 16)]
+OTHERS = (
+    uniform(1, 256, 256),
+    uniform(64, 40, 40, ", packed", packed=True),
+    uniform(1, 4000, 4000, heads=32, kv_heads=32),
+    uniform(1, 600, 8192),
+    uniform(1, 100, 20000),
+    uniform(3, 1000, 3000, ", pages of 32", heads=28, kv_heads=4, page=32),
+    *(uniform(1, 2048, 8192, f", pages of {page}", page=page) for page in (1, 8)),
+    uniform(4, 1, 30000, ", packed", heads=40, packed=True),
+    uniform(8, 1, 1000, ", packed", packed=True),
+    uniform(48, 1, 2500, ", packed, pages of 1", page=1, packed=True),
+    uniform(200, 3, 700, ", packed", heads=12, kv_heads=2, packed=True),
+    uniform(5, 6, 9000, heads=24),
+    mixed(77, 900, ragged(20, 9000)),
+    mixed(1500, 1500, ragged(250, 1500)),
+)
 KINDS = {
     "cuda": (
         Kind("prefill", (64, 128, 256), PREFILLS),
@@ -89,6 +105,7 @@ KINDS = {
         Kind("tree", (128,), [uniform(32, drafts, 4096, tree=True) for drafts in (4, 8)]),
         Kind("prefix", (128,), [prefixed(256, 32768, 512)]),
         Kind("e4m3", (128,), [uniform(1, 2048, 16384, e4m3=True), uniform(32, 1, 4096, e4m3=True)]),
+        Kind("others", (128,), OTHERS),
     ),
     "cpu": (
         Kind("prefill", (64,), [uniform(2, 40, 200, ", packed", packed=True)]),
