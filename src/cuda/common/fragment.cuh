@@ -14,17 +14,22 @@ IOATTN_DEVICE int thread_row(int r, int lane = ptx::lane()) { return lane / 4 + 
 IOATTN_DEVICE int thread_column(int lane = ptx::lane()) { return lane % 4 * 2; }
 IOATTN_RULE int column_offset(int c) { return c / 2 * 8 + c % 2; }
 
+/// Combines the values of each `kLanes` adjacent lanes, which all get the result.
+template <int kLanes, class Combine>
+IOATTN_DEVICE float among_lanes(float x, Combine combine) {
+  IOATTN_UNROLL for (int lanes = 1; lanes < kLanes; lanes *= 2)
+    x = combine(x, ptx::shuffle_xor(x, lanes));
+  return x;
+}
+
 /// Combines the values of the four threads that share a row.
 template <class Combine>
 IOATTN_DEVICE float across_row(float x, Combine combine) {
-  x = combine(x, ptx::shuffle_xor(x, 1));
-  return combine(x, ptx::shuffle_xor(x, 2));
+  return among_lanes<4>(x, combine);
 }
 
 IOATTN_DEVICE float sum_of_warp(float x) {
-  IOATTN_UNROLL for (int lanes = 1; lanes < 32; lanes *= 2)
-    x += ptx::shuffle_xor(x, lanes);
-  return x;
+  return among_lanes<32>(x, [](float a, float b) { return a + b; });
 }
 
 /// Sums the values of this lane and those before it.

@@ -16,6 +16,11 @@ struct Visible {
     rows[1] &= other.rows[1];
   }
 
+  IOATTN_DEVICE void operator|=(const Visible& other) {
+    rows[0] |= other.rows[0];
+    rows[1] |= other.rows[1];
+  }
+
   template <int kColumns>
   IOATTN_DEVICE void hide_others(Accumulator<kColumns>& scores) const {
     static_assert(Accumulator<kColumns>::kThreadColumns <= 32);
@@ -81,10 +86,10 @@ IOATTN_DEVICE Visible in_mask(const rules::MaskBits& mask, int sequence, int hea
 }
 
 /// shows(r, n) tests the value n columns past the thread's first. The loop keeps the code short.
-template <int kColumns, class Shows>
+template <int kColumns, int kAtOnce = 1, class Shows>
 IOATTN_DEVICE Visible one_by_one(Shows shows) {
   Visible visible = {};
-  IOATTN_NO_UNROLL for (int c = 0; c < Accumulator<kColumns>::kThreadColumns; ++c) {
+  IOATTN_UNROLL_BY(kAtOnce) for (int c = 0; c < Accumulator<kColumns>::kThreadColumns; ++c) {
     IOATTN_UNROLL for (int r = 0; r < 2; ++r)
       visible.rows[r] |= shows(r, column_offset(c)) ? 1U << c : 0;
   }

@@ -45,7 +45,7 @@ IOATTN_DEVICE void pack_tiles(const PackParams& p) {
       int first[2];
       IOATTN_UNROLL for (int side = 0; side < 2; ++side) {
         tiles[side] = p.lists[side].packed != nullptr ? p.lists[side].tiles_in(sequence) : 0;
-        first[side] = ptx::fetch_and_add(&bins[side][bin], tiles[side]);
+        first[side] = ptx::fetch_and_add_shared(&bins[side][bin], tiles[side]);
       }
       use(sequence, tiles, first);
     });

@@ -7,13 +7,15 @@
 //
 // A block barrier also follows the load of Q, and the mainloop. With up to 16 rows, the warps then
 // store partials over the tiles, and combine them after one more barrier. The block writes the
-// output, or one partial for each row, which combine.cuh takes up.
+// output, or one partial for each row, which the last block to end (split_counter.cuh) or the
+// combine kernel takes up.
 #pragma once
 
 #include "cuda/common/long_sums.cuh"
-#include "cuda/decode/epilogue.cuh"
+#include "cuda/decode/combine.cuh"
 #include "cuda/decode/rows.cuh"
 #include "cuda/decode/scheduler.cuh"
+#include "cuda/decode/split_counter.cuh"
 #include "cuda/decode/stream.cuh"
 #include "cuda/sm80/warp_mma.cuh"
 
@@ -26,17 +28,20 @@ class AttendBlock {
 
   IOATTN_DEVICE void run() {
     const bool few_rows = kTile.bands == 0 || place_.rows.size() <= kWarpRows;
-    load_queries();
+    // The stream's first look at the page table must not queue behind the queries.
     Stream stream(p_, place_, memory_ + kTile.query_bytes(kTraits), few_rows);
+    load_queries();
+    stream.fill();
     if (few_rows) {
       attend_by_keys(stream);
-    } else if constexpr (kTile.rows() > kWarpRows) {
+    } else if constexpr (kTile.has_many_rows()) {
       attend_by_rows(stream);
     }
   }
 
  private:
   static constexpr Element kElement = kTraits.element;
+  static constexpr Features kOn = kTraits.features;
   static constexpr int kKeys = kTile.keys();
   static constexpr int kWidth = kTile.width;
   static constexpr int kPartialFloats = partial_floats(kWidth);
@@ -78,6 +83,7 @@ class AttendBlock {
   IOATTN_DEVICE void attend_by_keys(Stream& stream) const {
     const u32 own_keys = warp_ * kWarpRows;
     Band band(p_, place_, 0, ptx::lane());
+    if (counts_splits()) SplitCounter(p_, place_).start();
     wait_for_queries();
     if constexpr (kWidensInRegisters) {
       const float factor =
@@ -95,7 +101,7 @@ class AttendBlock {
       } else {
         Mma::template add<kTraits.dim>(scores, q, k);
       }
-      weigh(scores, key + static_cast<int>(own_keys), state,
+      weigh(scores, key + static_cast<int>(own_keys), kOn.skips_cells(), state,
             [only = &band](int) -> Band& { return *only; });
       const Down v = {stream.template next<true, !kWidensInRegisters>(), own_keys, 0};
       if constexpr (kWidensInRegisters) {
@@ -107,6 +113,13 @@ class AttendBlock {
     store_partials(state, ptx::any_in_block(stream.lost_keys()));
     ptx::sync_block();
     combine_warps();
+    if (!counts_splits() || !SplitCounter(p_, place_).arrives_last()) return;
+    IOATTN_NO_UNROLL for (int row = warp_; row < place_.rows.size(); row += kTile.warps)
+      combine_row<kElement>(p_, place_, row);
+  }
+
+  [[nodiscard]] IOATTN_DEVICE bool counts_splits() const {
+    return !kTile.has_many_rows() && p_.counter_tag != 0 && place_.leaves_partials();
   }
 
   IOATTN_DEVICE void attend_by_rows(Stream& stream) const {
@@ -115,22 +128,27 @@ class AttendBlock {
     const bool has_rows = first_row(0) < place_.rows.size();
     wait_for_queries();
     State<kBands> state;
+    typename Stream::Shown shown(p_, place_, place_.keys(kKeys));
     mainloop<kKeys>(stream, state, [&](int key) {
+      const bool attends = has_rows && shown.shows_any(key / kKeys);
       Accumulator<kKeys> scores[kBands] = {};
       const Along k = {stream.template next<false, true>(), 0, 0};
-      if (has_rows) {
+      if (attends) {
         Mma::template add<kTraits.dim>(scores, Queries{memory_, static_cast<u32>(first_row(0)), 0},
                                        k);
-        weigh(scores, key, state,
+        const bool hidden_cells =
+            kOn.mask != 0 || kOn.block_mask != 0 || !shown.shows_all(key / kKeys);
+        weigh(scores, key, hidden_cells, state,
               [&](int band) { return Band(p_, place_, first_row(band), ptx::fresh_lane()); });
       }
       const Down v = {stream.template next<true, true>(), 0, 0};
-      if (has_rows) Mma::template add<kKeys>(state.out, scores, v);
+      if (attends) Mma::template add<kKeys>(state.out, scores, v);
     });
     const bool failed = ptx::any_in_block(stream.lost_keys());
     sm80::for_each_band<kBands>([&](int band) {
       BandEpilogue<kElement>(p_, place_, first_row(band), state.softmax[band], failed)
-          .store(p_, place_, first_row(band), state.out[band]);
+          .store(p_, place_, first_row(band), state.out[band],
+                 memory_ + first_row(band) * sm80::kPanelBytes);
     });
   }
 
@@ -154,12 +172,11 @@ class AttendBlock {
 
   /// Turns products into weights. band(i) gives the rows of scores[i].
   template <int kCount, int kBands, class BandOf>
-  IOATTN_DEVICE void weigh(Accumulator<kCount> (&scores)[kBands], int key, State<kBands>& state,
-                           BandOf band) const {
+  IOATTN_DEVICE void weigh(Accumulator<kCount> (&scores)[kBands], int key, bool hidden_cells,
+                           State<kBands>& state, BandOf band) const {
     const auto for_each = [](auto visit) { sm80::for_each_band<kBands>(visit); };
     for_each([&](int i) { band(i).score(scores[i], key); });
-    if (kTraits.features.skips_cells() ||
-        ptx::any_lane(!place_.unmasked.holds({key, key + kCount}))) {
+    if (hidden_cells || ptx::any_lane(!place_.unmasked.holds({key, key + kCount}))) {
       for_each([&](int i) {
         auto&& rows = band(i);
         rows.mask(scores[i], key, rows.template find_visible<kCount>(key));
@@ -171,7 +188,7 @@ class AttendBlock {
     });
     for_each([&](int i) {
       state.softmax[i].exponentiate(scores[i], p_.scale_log2);
-      if constexpr (kTraits.features.dropout != 0) band(i).drop(scores[i], key);
+      if constexpr (kOn.dropout != 0) band(i).drop(scores[i], key);
     });
   }
 
@@ -202,7 +219,8 @@ class AttendBlock {
   IOATTN_DEVICE void combine_warps() const {
     for (int row = warp_; row < place_.rows.size(); row += kTile.warps) {
       for_each_four(kWidth, [&](int column) {
-        const Sums sums = Sums{}.with<kTile.warps, kWarpRows * kPartialFloats>(
+        Sums sums;
+        sums.add<kTile.warps, kWarpRows * kPartialFloats>(
             {warp_partial(row) + column, warp_partial(row) + kWidth}, kTile.warps, p_.scale_log2);
         if (place_.leaves_partials())
           return sums.store(partial_of_split(p_, place_, row, column, place_.split));

@@ -1,9 +1,9 @@
-// The split-KV combine kernel. The blocks of a tile's splits divide its rows, and a warp combines
-// one row.
+// Combines the partials of split-KV. A warp combines one row, and adds the splits in a fixed order,
+// so the result is repeatable. The decoding kernel may do that itself; see split_counter.cuh.
 //
-// Each unfinished work tile has left one unnormalised partial for each row, in a place of its own,
-// before pdl_wait() returns. They are added in the order of the splits, so the result is
-// repeatable. Every row that its work tile has not written is written exactly once, here.
+// In the combine kernel, the blocks of a tile's splits divide its rows. Each unfinished work tile
+// has left one unnormalised partial for each row, in a place of its own, before pdl_wait() returns.
+// Every row that its work tile has not written is written exactly once.
 #pragma once
 
 #include "cuda/decode/epilogue.cuh"
@@ -11,21 +11,22 @@
 
 namespace ioattn::cuda::decode {
 
-template <Element kElement, int kAtOnce>
+template <Element kElement, int kAtOnce = kSplitsAtOnce>
 IOATTN_DEVICE void combine_row(const Results& p, const Place& place, int row) {
   for_each_four(min(p.width, p.out.size.column - place.first_column), [&](int column) {
-    Sums sums = Sums{}.with<kAtOnce, partial_floats(kPartialWidth)>(
-        partial_of_split(p, place, row, column, 0), place.num_splits, p.scale_log2);
+    Sums sums;
+    sums.add<kAtOnce, partial_floats(kPartialWidth)>(partial_of_split(p, place, row, column, 0),
+                                                     place.num_splits, p.scale_log2);
     if (p.cascade.pass == Cascade::Pass::prefix)
       return sums.store(partial_of_prefix(p, place, row, column));
     if (place.prefix_keys > 0)
-      sums = sums.with<1, 0>(partial_of_prefix(p, place, row, column), 1, p.scale_log2);
+      sums.add<1, 0>(partial_of_prefix(p, place, row, column), 1, p.scale_log2);
     end_row<kElement>(p, place, row, column, sums);
   });
 }
 
 /// A thread loads `kAtOnce` partials at a time.
-template <Element kElement, int kAtOnce = 16>
+template <Element kElement, int kAtOnce = kSplitsAtOnce>
 IOATTN_DEVICE void combine_splits(const Results& p) {
   constexpr int kWarps = kCombineThreads / 32;
   ptx::pdl_launch_dependents();
@@ -49,7 +50,7 @@ IOATTN_DEVICE void combine_splits(const Results& p) {
 /// This form needs few registers, so that many rows are combined at a time.
 template <Element kElement>
 IOATTN_DEVICE void combine_rows(const Results& p) {
-  combine_splits<kElement, 3>(p);
+  combine_splits<kElement, 4>(p);
 }
 
 }  // namespace ioattn::cuda::decode

@@ -3,6 +3,7 @@
 
 #include "cuda/common/softmax.cuh"
 #include "cuda/decode/partials.cuh"
+#include "cuda/sm80/tile.cuh"
 
 namespace ioattn::cuda::decode {
 
@@ -82,24 +83,37 @@ class BandEpilogue {
     }
   }
 
+  /// The warp has `buffer`, a panel of 16 rows in shared memory, to itself.
   template <int kColumns>
   IOATTN_DEVICE void store(const Results& p, const Place& place, int first,
-                           Accumulator<kColumns>& out) const {
-    if (ptx::any_lane(first >= place.rows.size())) return;
-    const bool partial = ptx::any_lane(place.leaves_partials());
+                           Accumulator<kColumns>& out, char* buffer) const {
+    const int rows = place.rows.size() - first;
+    if (ptx::any_lane(rows <= 0)) return;
     const int lane = ptx::fresh_lane();
-    IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
-      const int index = first + thread_row(r, lane);
-      if (partial) {
-        if (index < place.rows.size()) store_partial(p, place, index, out, r, lane);
-      } else {
-        const int columns = index < place.rows.size() ? p.out.size.column - place.first_column : 0;
-        store_row(output_of<kElement>(p, place, index), columns, out, r, lane);
+    if (ptx::any_lane(place.leaves_partials())) {
+      IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
+        if (thread_row(r, lane) < rows)
+          store_partial(p, place, first + thread_row(r, lane), out, r, lane);
       }
+      return;
+    }
+    out.scale_rows({ptx::shuffle(factor_, lane / 4 * 4), ptx::shuffle(factor_, lane / 4 * 4 + 1)});
+    const Destination to = {output_of<kElement>(p, place, first + lane % kWarpRows), rows,
+                            p.out.size.column - place.first_column};
+    if constexpr (kElement == Element::fp32) {
+      store_directly(out, to, lane);
+    } else {
+      store_through({buffer, 0, 0}, out.template pack<kElement>(), to, lane);
     }
   }
 
  private:
+  struct Destination {
+    char* row;  ///< Lane i has row i.
+    int rows;
+    int columns;
+  };
+
   template <int kColumns>
   static IOATTN_DEVICE void store_partial(const Results& p, const Place& place, int index,
                                           Accumulator<kColumns>& out, int r, int lane) {
@@ -115,38 +129,37 @@ class BandEpilogue {
   }
 
   template <int kColumns>
-  IOATTN_DEVICE void store_row(char* to, int columns, Accumulator<kColumns>& out, int r,
-                               int lane) const {
-    const float factor = ptx::shuffle(factor_, lane / 4 * 4 + r);
-    const auto value = [&](int c) { return c < kColumns / 4 ? out.at(r, c) * factor : 0; };
-    if constexpr (kElement == Element::fp32) {
+  static IOATTN_DEVICE void store_directly(Accumulator<kColumns>& out, Destination to, int lane) {
+    IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
+      auto* pairs = reinterpret_cast<ptx::Float2*>(ptx::shuffle(to.row, thread_row(r, lane)));
       IOATTN_UNROLL for (int c = 0; c < kColumns / 4; c += 2) {
         const int column = thread_column(lane) + column_offset(c);
-        if (column < columns)
-          reinterpret_cast<ptx::Float2*>(to)[column / 2] = {value(c), value(c + 1)};
-      }
-    } else {
-      IOATTN_UNROLL for (int first = 0; first < kColumns; first += 32) {
-        Vec16B vec;
-        IOATTN_UNROLL for (int i = 0; i < 4; ++i)
-          vec.words[i] =
-              ptx::pack<kElement>(value(first / 4 + 2 * i), value(first / 4 + 2 * i + 1));
-        transpose_among_four(vec.words, lane);
-        const int column = first + lane % 4 * 8;
-        if (column < min(columns, kColumns)) vec.store(to + 2 * column);
+        if (thread_row(r, lane) < to.rows && column < to.columns)
+          pairs[column / 2] = {out.at(r, c), out.at(r, c + 1)};
       }
     }
   }
 
-  /// Word i of the jth thread of a row becomes word j of the ith, which then has adjacent columns.
-  static IOATTN_DEVICE void transpose_among_four(u32 (&words)[4], int lane) {
-    IOATTN_UNROLL for (int bit = 1; bit < 4; bit *= 2) {
-      const bool later = (lane & bit) != 0;
-      IOATTN_UNROLL for (int i = 0; i < 4; ++i) {
-        if ((i & bit) != 0) continue;
-        const u32 received = ptx::shuffle_xor(later ? words[i] : words[i + bit], bit);
-        words[i] = later ? received : words[i];
-        words[i + bit] = later ? words[i + bit] : received;
+  /// Eight lanes read back a row of the panel, and so store 128 adjacent bytes.
+  template <int kColumns>
+  static IOATTN_DEVICE void store_through(sm80::View<kElement, kWarpRows, false> buffer,
+                                          const Packed<kColumns>& out, Destination to, int lane) {
+    constexpr int kPanelColumns = sm80::kPanelBytes / 2;
+    const int column = lane % 8 * 8;
+    char* rows[4];
+    IOATTN_UNROLL for (int r = 0; r < 4; ++r)
+      rows[r] = ptx::shuffle(to.row, 4 * r + lane / 8) + 2 * column;
+    IOATTN_UNROLL for (int first = 0; first < kColumns; first += kPanelColumns) {
+      ptx::sync_warp();
+      IOATTN_UNROLL for (int c = 0; c < min(kColumns - first, int{kPanelColumns}); c += 16)
+        buffer.write_block(out.blocks[(first + c) / 16], c, lane);
+      ptx::sync_warp();
+      Vec16B vecs[4];
+      IOATTN_UNROLL for (int r = 0; r < 4; ++r)
+        vecs[r] = *buffer.template at<Vec16B>(r % 2 * 4 + lane / 8, column, r / 2 * 8, 0);
+      IOATTN_UNROLL for (int r = 0; r < 4; ++r) {
+        if (4 * r + lane / 8 < to.rows && first + column < min(to.columns, kColumns))
+          ptx::store_global(rows[r] + 2 * first, vecs[r].words);
       }
     }
   }

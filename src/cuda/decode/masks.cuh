@@ -1,9 +1,9 @@
 // What hides keys from a work tile's rows. Threads read the masks and the bias where they lie.
 #pragma once
 
-#include "cuda/common/functions/function.cuh"
+#include "cuda/common/mask.cuh"
 #include "cuda/common/shown.cuh"
-#include "cuda/decode/place.cuh"
+#include "cuda/decode/shown_tiles.cuh"
 #include "cuda/ptx/sync.cuh"
 
 namespace ioattn::cuda::decode {
@@ -13,11 +13,23 @@ class WorkTileMasks {
  public:
   IOATTN_DEVICE WorkTileMasks(const AttendParams& p, const Place& place) : p_(p), place_(place) {}
 
-  [[nodiscard]] IOATTN_DEVICE bool mask_mod_shows(Row row, int key) const {
-    if constexpr (kOn.mask_mod == 0) return true;
-    return (p_.full_blocks.row_size > 0 && blocks_show(p_.full_blocks, index_of(row, key))) ||
-           function_shows<Function>(point_at(p_.mask_arguments, p_.sequences.positions,
-                                             place_.sequence, row.head, row.query, key));
+  /// Evaluates mask_mod for a thread's scores, whose first column is `key`.
+  template <int kKeys>
+  [[nodiscard]] IOATTN_DEVICE Visible in_mask_mod(const Row (&rows)[2], int key) const {
+    const Point corners[2] = {point_of(rows[0], key), point_of(rows[1], key)};
+    const typename Function::Query::Type queries[2] = {Function::Query::at(corners[0]),
+                                                       Function::Query::at(corners[1])};
+    Visible visible = one_by_one<kKeys, 2>([&](int r, int n) {
+      Point at = corners[r];
+      at.key = key + n;
+      return Function::template value<i64>(at, queries[r], Function::Key::at(at),
+                                           Function::Distance::at(at));
+    });
+    if (p_.full_blocks.row_size > 0) {
+      visible |= one_by_one<kKeys>(
+          [&](int r, int n) { return blocks_show(p_.full_blocks, index_of(rows[r], key + n)); });
+    }
+    return visible;
   }
 
   /// Tests the dense mask and the block mask.
@@ -55,10 +67,13 @@ class WorkTileMasks {
     const bool varies = by_head || (p_.mask.row_stride | bias.row_stride) != 0 ||
                         kOn.block_mask != 0 || kOn.mask_mod != 0;
     const int group = place_.group.value;
-    const int rows = varies ? place_.rows.size() + (by_head ? 0 : group - 1) : 1;
+    const int last = place_.rows.size() - 1;
+    const int rows_apart = by_head ? 1 : group;
     bool shown = false;
-    IOATTN_NO_UNROLL for (int index = 0; index < rows && !shown; index += by_head ? 1 : group) {
-      const Row row = place_.row(index);
+    // The last row is the likeliest to see a key, and after it the first.
+    IOATTN_NO_UNROLL for (int index = -rows_apart; index < (varies ? last : 0) && !shown;
+                          index += rows_apart) {
+      const Row row = place_.row(index < 0 ? last : index);
       const rules::Span seen = place_.sequence.visibility.keys_of(row.query);
       IOATTN_UNROLL_BY(kOn.mask_mod != 0 ? 1 : kCount) for (int i = 0; i < kCount; ++i) {
         const int own = key + i * step;
@@ -70,11 +85,17 @@ class WorkTileMasks {
     return shown;
   }
 
-  /// Prefetches the first row's bias, which show_any() reads first.
+  /// Does the same for one key and many rows. The whole warp calls this.
+  [[nodiscard]] IOATTN_DEVICE bool show_any_of_many(int key) const {
+    return (kOn.mask_mod == 0 || bound_mask_mod<Function>(p_, place_, {key, key + 1}).high != 0) &&
+           show_any(key);
+  }
+
+  /// Prefetches the last row's bias, which show_any() reads first.
   IOATTN_DEVICE void prefetch_bias(int key) const {
     if constexpr (kOn.bias != 0) {
       const rules::Broadcast& bias = p_.scores.bias;
-      const ScoreIndex at = index_of(place_.row(0), key);
+      const ScoreIndex at = index_of(place_.row(place_.rows.size() - 1), key);
       const i64 index = bias.offset(at.sequence, at.head, at.query, at.key);
       ptx::prefetch(static_cast<const char*>(bias.data) + index * kOn.bias);
     }
@@ -97,6 +118,17 @@ class WorkTileMasks {
 
  private:
   using Function = MaskMod<kOn.mask_mod != 0>;
+
+  [[nodiscard]] IOATTN_DEVICE bool mask_mod_shows(Row row, int key) const {
+    if constexpr (kOn.mask_mod == 0) return true;
+    return (p_.full_blocks.row_size > 0 && blocks_show(p_.full_blocks, index_of(row, key))) ||
+           function_shows<Function>(point_of(row, key));
+  }
+
+  [[nodiscard]] IOATTN_DEVICE Point point_of(Row row, int key) const {
+    return point_at(p_.mask_arguments, p_.sequences.positions, place_.sequence, row.head, row.query,
+                    key);
+  }
 
   [[nodiscard]] IOATTN_DEVICE ScoreIndex index_of(Row row, int key) const {
     return {place_.sequence.number, row.head, row.query, key};

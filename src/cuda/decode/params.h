@@ -10,6 +10,7 @@
 #include "cuda/sm80/params.h"
 #include "rules/cache.h"
 #include "rules/divisor.h"
+#include "rules/lines.h"
 
 namespace ioattn::cuda::decode {
 
@@ -20,6 +21,11 @@ IOATTN_RULE int partial_floats(int width) { return width + 8; }
 inline constexpr int kPartialWidth = 128;
 
 inline constexpr int kPlaceBytes = 128;
+
+inline constexpr int kMaxSplits = 128;
+
+/// Where rows are few, a warp loads this many of a row's partials in one round.
+inline constexpr int kSplitsAtOnce = 32;
 
 struct Tile {
   int warps;
@@ -33,9 +39,13 @@ struct Tile {
   [[nodiscard]] IOATTN_RULE int rows() const { return bands > 0 ? bands * keys() : kWarpRows; }
   [[nodiscard]] IOATTN_RULE int threads() const { return 32 * warps; }
 
+  [[nodiscard]] IOATTN_RULE bool has_many_rows() const { return rows() > kWarpRows; }
+
   /// The largest tiles leave no registers for the block's Place, which follows them in shared
   /// memory.
-  [[nodiscard]] IOATTN_RULE bool keeps_place() const { return rows() >= 4 * kWarpRows; }
+  [[nodiscard]] IOATTN_RULE bool keeps_place() const {
+    return rows() >= 4 * kWarpRows || width > 192;
+  }
 
   /// The pipeline holds bytes, which are widened into one more tile, or in registers.
   [[nodiscard]] IOATTN_RULE bool widens() const { return eight_bits != 0 && gathers == 0; }
@@ -126,7 +136,7 @@ struct Planning {
   WorkTile* work_tiles;
   int work_tile_count;
   FoundTile* found;  ///< The block that makes the list keeps the tiles here meanwhile.
-  /// This lists the work tiles that leave partials once more, for the combine kernel.
+  /// This lists the work tiles that leave partials once more, if the combine kernel follows.
   WorkTile* unfinished;
   int unfinished_count;
   Queues* queues;       ///< Only persistent blocks have them.
@@ -157,13 +167,38 @@ struct Results : Planning {
   int width;
   float* partials;
   rules::Divisor combine_parts;  ///< This many blocks combine for each that left partials.
-  float prescale;                ///< It has the meaning of CommonForward::prescale.
-  float scale;                   ///< This and `scale_log2` repeat those of ScoreParams.
+  /// Unless it is 0, the decoding kernel combines its own splits; see split_counter.cuh. Its lowest
+  /// byte, where the count goes, is zero.
+  u64 counter_tag;
+  float prescale;  ///< It has the meaning of CommonForward::prescale.
+  float scale;     ///< This and `scale_log2` repeat those of ScoreParams.
   float scale_log2;
   float dropout_gain;
   rules::Broadcast sinks, k_scale, v_scale;
   Elements out;  ///< Its rows are in whole Vec16B.
   Rows lse, lse_rest, max_scores;
+};
+
+/// For each cell of a sequence's keys, this holds the least and the largest of mask_mod's values
+/// that change only with the key. Only kernels with more than 16 rows read it.
+struct KeyBounds {
+  void* entries;
+  rules::Runs runs;
+  int heads;  ///< It counts the KV heads, or is 1 if they share the mask.
+
+  [[nodiscard]] IOATTN_RULE i64 first(const rules::Sequence& sequence, int kv_head) const {
+    return (heads > 1 ? kv_head : 0) * runs.entries +
+           runs.first(sequence.number, sequence.first_key);
+  }
+};
+
+struct BoundKeysParams {
+  rules::Sequences sequences;
+  rules::Cache cache;
+  const u64* arguments;
+  KeyBounds bounds;
+  int group;  ///< An entry covers this many heads.
+  int warps;  ///< This many share the cells of one sequence and KV head.
 };
 
 struct AttendParams : Results {
@@ -173,6 +208,7 @@ struct AttendParams : Results {
   rules::Broadcast mask;
   rules::Layout blocks, full_blocks;
   const u64* mask_arguments;
+  KeyBounds key_bounds;
   rules::Dropout dropout;
   rules::Divisor page_size;
 };

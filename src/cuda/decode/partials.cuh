@@ -24,40 +24,53 @@ struct Sums {
     if (ptx::lane() == 0) *reinterpret_cast<ptx::Float2*>(partial.totals) = {row_max, row_sum};
   }
 
-  /// Returns these with `count` partials that lie `kStride` apart. `kAtOnce` are in flight
-  /// together.
+  /// Adds `count` partials that lie `kStride` apart. The whole warp calls this. `kAtOnce` are in
+  /// flight together, and a lane weighs one of them for all.
   template <int kAtOnce, int kStride>
-  [[nodiscard]] IOATTN_DEVICE Sums with(PartialView partials, int count, float scale_log2) const {
-    Sums all = *this;
+  IOATTN_DEVICE void add(PartialView partials, int count, float scale_log2) {
     IOATTN_NO_UNROLL for (; count > 0; count -= kAtOnce) {
-      Sums some[kAtOnce];
-      IOATTN_UNROLL for (int i = 0; i < kAtOnce; ++i) {
-        if (i >= count) continue;
-        const auto totals = *reinterpret_cast<const ptx::Float2*>(partials.totals + i * kStride);
-        some[i].values = *reinterpret_cast<const ptx::Float4*>(partials.values + i * kStride);
-        some[i].row_max = totals.values[0];
-        some[i].row_sum = totals.values[1];
-      }
-      Sums more = {.row_max = all.row_max};
-      IOATTN_UNROLL for (const Sums& one : some)
-        more.row_max = ptx::max(more.row_max, one.row_max);
-      more.add(all, scale_log2);
-      IOATTN_UNROLL for (const Sums& one : some)
-        more.add(one, scale_log2);
-      all = more;
+      const auto for_each = [&](auto visit) {
+        IOATTN_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+          if (i % 8 == 0 && i >= count) break;
+          visit(i, i < count);
+        }
+      };
+      const int own = ptx::lane() % kAtOnce;
+      ptx::Float2 totals = {-ptx::infinity(), 0};
+      if (own < count) totals = *reinterpret_cast<ptx::Float2*>(partials.totals + own * kStride);
+      ptx::Float4 some[kAtOnce];
+      for_each([&](int i, bool exists) {
+        some[i] = {};
+        if (exists) some[i] = *reinterpret_cast<ptx::Float4*>(partials.values + i * kStride);
+      });
+      const float own_factor = add_totals<kAtOnce>(totals.values[0], totals.values[1], scale_log2);
+      for_each([&](int i, bool) {
+        const float factor = ptx::shuffle(own_factor, i);
+        IOATTN_UNROLL for (int c = 0; c < 4; ++c)
+          values.values[c] = ptx::fma(some[i].values[c], factor, values.values[c]);
+      });
       partials = {partials.values + kAtOnce * kStride, partials.totals + kAtOnce * kStride};
     }
-    return all;
   }
 
  private:
-  /// The partial's row_max must be no higher than this one's.
-  IOATTN_DEVICE void add(const Sums& partial, float scale_log2) {
-    const float factor =
-        ptx::exp2((partial.row_max - (row_max == -ptx::infinity() ? 0 : row_max)) * scale_log2);
-    row_sum = ptx::fma(partial.row_sum, factor, row_sum);
-    IOATTN_UNROLL for (int i = 0; i < 4; ++i)
-      values.values[i] = ptx::fma(partial.values.values[i], factor, values.values[i]);
+  /// Each of `kLanes` lanes brings a partial's totals, and gets the factor for its values.
+  template <int kLanes>
+  IOATTN_DEVICE float add_totals(float own_max, float own_sum, float scale_log2) {
+    const float largest = ptx::max(
+        row_max, among_lanes<kLanes>(own_max, [](float a, float b) { return ptx::max(a, b); }));
+    const auto factor_for = [&](float x) {
+      return ptx::exp2((x - (largest == -ptx::infinity() ? 0 : largest)) * scale_log2);
+    };
+    const float earlier = factor_for(row_max);
+    const float factor = factor_for(own_max);
+    const float added = among_lanes<kLanes>(ptx::rounded_product(own_sum, factor),
+                                            [](float a, float b) { return a + b; });
+    row_max = largest;
+    row_sum = ptx::fma(row_sum, earlier, added);
+    IOATTN_UNROLL for (float& value : values.values)
+      value *= earlier;
+    return factor;
   }
 };
 
@@ -83,10 +96,12 @@ IOATTN_DEVICE PartialView partial_of_prefix(const Results& p, const Place& place
   return {partial + place.first_column + column, partial + p.cascade.width};
 }
 
-/// Calls visit(column) for each of the lane's groups of four columns.
+/// Calls visit(column) for each of the lane's groups of four columns. Lanes past the last group
+/// repeat it, so that the warp stays together.
 template <class Visit>
 IOATTN_DEVICE void for_each_four(int width, Visit visit) {
-  for (int column = 4 * ptx::lane(); column < width; column += kPartialWidth) visit(column);
+  for (int first = 0; first < width; first += kPartialWidth)
+    visit(min(first + 4 * ptx::lane(), (width - 1) / 4 * 4));
 }
 
 }  // namespace ioattn::cuda::decode

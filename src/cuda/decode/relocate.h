@@ -16,7 +16,11 @@ inline void relocate(Results& x, const Relocator& to) {
   to.update(static_cast<Planning&>(x), x.partials, x.out, x.lse, x.lse_rest);
 }
 inline void relocate(AttendParams& x, const Relocator& to) {
-  to.update(static_cast<Results&>(x), x.q.rows, x.v, x.scores, x.mask_arguments);
+  to.update(static_cast<Results&>(x), x.q.rows, x.v, x.scores, x.mask_arguments,
+            x.key_bounds.entries);
+}
+inline void relocate(BoundKeysParams& x, const Relocator& to) {
+  to.update(x.arguments, x.bounds.entries);
 }
 
 }  // namespace ioattn::cuda::decode

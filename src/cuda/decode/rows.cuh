@@ -112,10 +112,8 @@ class WarpRows {
       }
       ptx::sync_warp();
     }
-    if constexpr (kOn.mask_mod != 0) {
-      visible &= one_by_one<kKeys>(
-          [&](int r, int n) { return masks_.mask_mod_shows(map.rows[r], map.key(n)); });
-    }
+    if constexpr (kOn.mask_mod != 0)
+      visible &= masks_.template in_mask_mod<kKeys>(map.rows, map.key(0));
     return visible;
   }
 

@@ -3,36 +3,35 @@
 #pragma once
 
 #include "cuda/decode/eight_bits.cuh"
+#include "cuda/decode/key_rows.cuh"
 #include "cuda/decode/masks.cuh"
-#include "cuda/decode/page_table.cuh"
 
 namespace ioattn::cuda::decode {
 
 template <KernelTraits kTraits, Tile kTile>
 class KeyStream {
  public:
-  /// Starts to fill the pipeline. Unless `alone`, every warp will read all of each tile.
+  using Shown = ShownTiles<kTraits.features.mask_mod != 0 && kTile.has_many_rows(), kTile.keys()>;
+
+  /// Unless `alone`, every warp will read all of each tile.
   IOATTN_DEVICE KeyStream(const AttendParams& p, const Place& place, char* memory, bool alone)
       : p_(p),
         place_(place),
         memory_(memory),
         alone_(alone),
         masks_(p, place),
-        table_(p, place.sequence),
-        keys_(masks_.template trimmed<kTile.threads()>(place.keys(kSize))),
-        loading_(keys_.begin / kSize * kSize) {
-    const bool values = ptx::lane() >= kWarpRows;
-    tensor_ = values ? p.v.rows : p.k.rows;
-    tensor_.data +=
-        place.kv_head * tensor_.head_stride + (values ? place.first_column * p.v.column_stride : 0);
-    if (!kLooksAhead && p.cache.paged()) table_.prefetch(keys_);
-    if (kLooksAhead && !keys_.empty()) next_ = table_.look_up(nearest_wanted(own_key()));
+        rows_(p, place,
+              masks_.template trimmed<kTile.threads()>(
+                  Shown(p, place, place.keys(kSize)).trimmed())) {}
+
+  /// Starts the loads of all stages but one.
+  IOATTN_DEVICE void fill() {
     IOATTN_NO_UNROLL for (int stage = 0; stage < kStages - 1; ++stage)
       load(stage, stage % 2 != 0);
   }
 
   /// Returns the numbers of the tiles that the stream brings.
-  [[nodiscard]] IOATTN_DEVICE rules::Span tiles() const { return rules::tiles_of(keys_, kSize); }
+  [[nodiscard]] IOATTN_DEVICE rules::Span tiles() const { return rows_.tiles(); }
 
   /// Tells whether this thread found a key without a page.
   [[nodiscard]] IOATTN_DEVICE bool lost_keys() const { return lost_; }
@@ -61,8 +60,10 @@ class KeyStream {
   static constexpr int kStages = kTile.stages;
   static constexpr int kStageBytes = kTile.stage_bytes(kTraits);
   static constexpr int kStoredBytes = kTile.eight_bits != 0 ? 1 : bytes_of(kElement);
-  /// Only the largest tile has no registers to look up a key's page one tile ahead.
+  /// Only the largest tile has no registers to look up pages ahead.
   static constexpr bool kLooksAhead = kTile.bands < 2 || kTile.width <= 64;
+  static constexpr bool kMayBePlain =
+      kTile.gathers == 0 && !kTraits.features.skips_cells() && kTraits.features.bias == 0;
   /// Eight lanes share a row, so a lane has four.
   static constexpr int kLaneRows = 4;
   static constexpr int kRowsAtOnce = kWarpRows / kLaneRows;
@@ -95,59 +96,62 @@ class KeyStream {
 
   IOATTN_DEVICE void load(int stage, bool values) {
     char* to = memory_ + stage * kStageBytes;
-    const bool has_keys = loading_ < keys_.end && !keys_.empty();
-    if (has_keys && values) {
-      load_rows<kTile.width>(kWarpRows, p_.v, place_.first_column, to);
-      loading_ += kSize;
-    } else if (has_keys) {
-      find_row();
-      load_rows<kTraits.dim>(0, p_.k, 0, to);
+    if (values) {
+      load_rows<true>(to);
+      rows_.advance();
+    } else {
+      load_rows<false>(to);
     }
     sm80::cp_async_commit();
   }
 
-  [[nodiscard]] IOATTN_DEVICE int own_key() const {
-    return loading_ + static_cast<int>(threadIdx.x / 32 * kWarpRows + threadIdx.x % kWarpRows);
-  }
-
-  /// A key that is not wanted asks for one that is, which takes no branch.
-  [[nodiscard]] IOATTN_DEVICE int nearest_wanted(int key) const {
-    return clamp(key, keys_.begin, keys_.end - 1);
-  }
-
-  IOATTN_DEVICE void find_row() {
-    const int key = own_key();
-    const int wanted = nearest_wanted(key);
-    const auto [page, index] = table_.slot_of(kLooksAhead ? next_ : table_.look_up(wanted));
-    if constexpr (kLooksAhead) next_ = table_.look_up(nearest_wanted(key + kSize));
-    lost_ |= page < 0;
-    const char* row =
-        tensor_.data + tensor_.offset(static_cast<u32>(page), static_cast<u32>(index), 0);
-    const bool shown =
-        key == wanted && masks_.draft_mask_shows_any(wanted) && masks_.show_any(wanted);
-    row_ = page >= 0 && shown ? row : nullptr;
-    masks_.prefetch_bias(min(wanted + kSize, keys_.end - 1));
-  }
-
   /// Rows that are not wanted, and columns past the tensor's, become zeros.
-  template <int kColumns>
-  IOATTN_DEVICE void load_rows(int first_lane, const Elements& tensor, int first_column,
-                               char* to) const {
-    IOATTN_UNROLL for (int r = 0; r < kLaneRows; ++r) {
-      const char* from = ptx::shuffle(row_, first_lane + ptx::lane() / 8 + r * kRowsAtOnce);
-      const int columns = tensor.size.column - first_column;
-      if constexpr (kTile.gathers != 0) {
-        gather<kColumns>(from, tensor.column_stride, from != nullptr ? columns : 0, to, r);
-      } else {
-        IOATTN_UNROLL for (int first = 0; first < kColumns * kStoredBytes;
-                           first += sm80::kPanelBytes) {
-          const int byte = first + lane_byte();
-          if (byte >= kColumns * kStoredBytes) continue;
-          char* own = kTile.widens() ? own_bytes(to, r, first, lane_byte())
-                                     : own_vec(to, r, first / kStoredBytes);
-          sm80::start_copy(own, from + byte, from != nullptr && byte < columns * kStoredBytes);
-        }
+  template <bool kValues>
+  IOATTN_DEVICE void load_rows(char* to) {
+    constexpr int kColumns = kValues ? kTile.width : kTraits.dim;
+    const Elements& tensor = kValues ? p_.v : p_.k;
+    const int columns = tensor.size.column - (kValues ? place_.first_column : 0);
+    if (kMayBePlain && rows_.is_plain()) {
+      const char* from = rows_.template row<true>(kValues, ptx::fresh_lane() / 8);
+      IOATTN_UNROLL for (int r = 0; r < kLaneRows; ++r) {
+        copy<kColumns>(from, true, columns, to, r);
+        from += kRowsAtOnce * tensor.rows.row_stride;
       }
+      return;
+    }
+    if (rows_.has_ended()) return;
+    if constexpr (!kValues) find_shown();
+    IOATTN_UNROLL for (int r = 0; r < kLaneRows; ++r) {
+      const int index = ptx::fresh_lane() / 8 + r * kRowsAtOnce;
+      const char* from = rows_.template row<false>(kValues, index);
+      const bool shown = (shown_ >> index & 1) != 0;
+      if constexpr (kTile.gathers != 0) {
+        gather<kColumns>(from, tensor.column_stride, shown ? columns : 0, to, r);
+      } else {
+        copy<kColumns>(from, shown, columns, to, r);
+      }
+    }
+  }
+
+  IOATTN_DEVICE void find_shown() {
+    const bool has_page = rows_.find();
+    lost_ |= !has_page;
+    const int key = rows_.own_key();
+    const int wanted = rows_.nearest_wanted(key);
+    const bool shown =
+        kTile.has_many_rows() ? masks_.show_any_of_many(wanted) : masks_.show_any(wanted);
+    shown_ = ptx::ballot(has_page && key == wanted && shown && masks_.draft_mask_shows_any(wanted));
+    masks_.prefetch_bias(rows_.nearest_wanted(wanted + kSize));
+  }
+
+  template <int kColumns>
+  static IOATTN_DEVICE void copy(const char* from, bool exists, int columns, char* to, int r) {
+    IOATTN_UNROLL for (int first = 0; first < kColumns * kStoredBytes; first += sm80::kPanelBytes) {
+      const int byte = first + lane_byte();
+      if (byte >= kColumns * kStoredBytes) continue;
+      char* own = kTile.widens() ? own_bytes(to, r, first, lane_byte())
+                                 : own_vec(to, r, first / kStoredBytes);
+      sm80::start_copy(own, from + byte, exists && byte < columns * kStoredBytes);
     }
   }
 
@@ -190,14 +194,9 @@ class KeyStream {
   char* memory_;
   bool alone_;
   WorkTileMasks<kElement, kTraits.features> masks_;
-  PageTable table_;
-  PageTable::Lookup next_ = {};  ///< This is for the thread's key in the next tile to load.
-  rules::Span keys_;
-  int loading_;  ///< The next tile to load starts at this key.
+  KeyRows<kSize, kLooksAhead> rows_;
   int stage_ = 0;
-  /// The first half of the lanes finds the warp's 16 keys, and the second half its values.
-  Rows tensor_;
-  const char* row_ = nullptr;  ///< It is null if the row is not wanted.
+  u32 shown_ = 0;  ///< Unless the tile is plain, it has a bit for each of the warp's rows to load.
   bool lost_ = false;
 };
 

@@ -12,18 +12,13 @@ template <int kCount, class Combine>
 IOATTN_DEVICE void reduce_in_block(float (&values)[kCount], Combine combine) {
   constexpr int kWarps = kPrepareDecodingThreads / 32;
   __shared__ float of_warps[kCount][kWarps];
-  const auto among_lanes = [&](float x, int count) {
-    IOATTN_UNROLL for (int lanes = 1; lanes < count; lanes *= 2)
-      x = combine(x, ptx::shuffle_xor(x, lanes));
-    return x;
-  };
   IOATTN_UNROLL for (int i = 0; i < kCount; ++i) {
-    const float own = among_lanes(values[i], 32);
+    const float own = among_lanes<32>(values[i], combine);
     if (ptx::lane() == 0) of_warps[i][threadIdx.x / 32] = own;
   }
   ptx::sync_block();
   IOATTN_UNROLL for (int i = 0; i < kCount; ++i)
-    values[i] = among_lanes(of_warps[i][threadIdx.x % kWarps], kWarps);
+    values[i] = among_lanes<kWarps>(of_warps[i][threadIdx.x % kWarps], combine);
   ptx::sync_block();
 }
 
@@ -50,7 +45,7 @@ class WorkLister {
     const int most_splits = p_.balances ? best_splits(balance) : 1;
 
     for_each_split(balance, most_splits, [&](const FoundTile& tile, int num_splits, int bin) {
-      ptx::fetch_and_add(&counts.bins[kind_of(tile)][bin], num_splits);
+      ptx::fetch_and_add_shared(&counts.bins[kind_of(tile)][bin], num_splits);
     });
     ptx::sync_block();
     if (thread() < 32) turn_bins_into_starts(counts);
@@ -60,13 +55,12 @@ class WorkLister {
     if (p_.queues != nullptr && thread() == kPrepareDecodingThreads - 1)
       start_queues(counts.ends[Queues::kComputeBound], listed, most_splits > 1);
     for_each_split(balance, most_splits, [&](const FoundTile& tile, int num_splits, int bin) {
-      list(tile, num_splits, ptx::fetch_and_add(&counts.bins[kind_of(tile)][bin], num_splits),
-           counts);
+      list(tile, num_splits,
+           ptx::fetch_and_add_shared(&counts.bins[kind_of(tile)][bin], num_splits), counts);
     });
-    ptx::sync_block();
-
-    end_list(p_.unfinished + counts.unfinished, p_.unfinished_count - counts.unfinished);
     if (p_.queues == nullptr) end_list(p_.work_tiles + listed, p_.work_tile_count - listed);
+    ptx::sync_block();
+    end_list(p_.unfinished + counts.unfinished, p_.unfinished_count - counts.unfinished);
   }
 
  private:
@@ -172,12 +166,13 @@ class WorkLister {
     work.first_partial = -1;
     int unfinished = 0;
     if (num_splits > 1 || work.prefix_keys > 0 || p_.cascade.pass == Cascade::Pass::prefix) {
-      work.first_partial = ptx::fetch_and_add(&counts.partial_rows, num_splits * tile.rows);
-      unfinished = ptx::fetch_and_add(&counts.unfinished, num_splits);
+      work.first_partial = ptx::fetch_and_add_shared(&counts.partial_rows, num_splits * tile.rows);
+      unfinished = ptx::fetch_and_add_shared(&counts.unfinished, num_splits);
     }
     IOATTN_NO_UNROLL for (work.split = 0; work.split < num_splits; ++work.split) {
       store(work, p_.work_tiles + entry + work.split);
-      if (work.leaves_partials()) store(work, p_.unfinished + unfinished + work.split);
+      if (work.leaves_partials() && p_.unfinished_count > 0)
+        store(work, p_.unfinished + unfinished + work.split);
     }
   }
 

@@ -14,7 +14,7 @@ bool has_single_tokens(const Problem& problem);
 void take_work_tiles(const Problem& problem, const Shape& shape, Results& results,
                      LaunchList& launches);
 
-/// Appends the combine kernel, if any work tile can leave partials.
+/// Appends the combine kernel, if any work tile can leave partials for it.
 void add_combine(const Results& results, Element element, LaunchList& launches);
 
 }  // namespace ioattn::cuda::decode

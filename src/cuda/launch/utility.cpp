@@ -16,7 +16,7 @@ struct Names {
 };
 
 Names names_of(Utility utility) {
-  constexpr std::array<Names, 21> kNames = {
+  constexpr std::array<Names, 22> kNames = {
       {{"common/copy.cuh", "copy", "CopyParams", Variant::number},
        {"common/dropout_mask.cuh", "dropout_mask", "DropoutMaskParams"},
        {"common/summary.cuh", "summarize", "rules::MaskSide"},
@@ -37,6 +37,7 @@ Names names_of(Utility utility) {
        {"common/functions/tabulate.cuh", "tabulate", "TabulateParams"},
        {"common/functions/tabulate.cuh", "tabulate_backward", "TabulateParams"},
        {"common/functions/classify.cuh", "bound_columns", "ClassifyParams", Variant::side},
+       {"decode/bound_keys.cuh", "bound_keys", "BoundKeysParams", Variant::none, kUtilityThreads},
        {"common/functions/classify.cuh", "classify", "ClassifyParams", Variant::side},
        {"common/functions/classify_blocks.cuh", "classify_blocks", "ClassifyBlocksParams"}}};
   return kNames.at(static_cast<std::size_t>(utility));

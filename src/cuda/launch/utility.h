@@ -27,6 +27,7 @@ enum class Utility : int {
   tabulate,
   tabulate_backward,
   bound_columns,
+  bound_keys,
   classify,
   classify_blocks
 };

@@ -3,6 +3,7 @@
 #include <optional>
 #include <stdexcept>
 
+#include "cuda/decode/key_bounds.h"
 #include "cuda/decode/relocate.h"
 #include "cuda/decode/work_tiles.h"
 #include "cuda/launch/options.h"
@@ -76,7 +77,7 @@ bool suits_cascade(const Problem& problem) {
                            ? problem.keys >= Cascade::kLeastKeys
                            : cache.shared_prefix >= Cascade::kLeastKeys;
   return is_long && problem.sequences.count > 1 && !problem.batch_invariant &&
-         prefill::serves(on) && on.alibi == 0 && on.score_mod == 0 &&
+         prefill::serves(on) && on.alibi == 0 && on.score_mod == 0 && on.mask_mod == 0 &&
          problem.k_scale.batch_stride == 0;
 }
 
@@ -174,6 +175,8 @@ void plan_with_cache(const CacheCall& call, LaunchList& launches) {
   Staging staging(launches, false);
   attend.out = staging.output(per_query(problem, call.out, problem.v_dim)).as_elements();
   const CacheKernel kernel = choose_with_cache(problem, caches, launches.target);
+  attend.key_bounds =
+      decode::take_key_bounds(problem, kernel.shape(), attend.mask_arguments, launches);
 
   if (cascades) {
     const int width = round_up(problem.v_dim, 16);

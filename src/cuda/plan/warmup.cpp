@@ -113,8 +113,10 @@ class Representatives {
   }
 };
 
-CacheCall with_one_query(CacheCall call) {
-  call.problem.queries = call.problem.sequences.queries = 1;
+/// These rows still take the smallest decoding tile, but are too many for that kernel to combine
+/// many splits itself. So they also reach the combine kernel.
+CacheCall with_few_queries(CacheCall call) {
+  call.problem.queries = call.problem.sequences.queries = kWarpRows;
   return call;
 }
 
@@ -135,7 +137,7 @@ void for_each_call(const Model& model, const ModelFunctions& functions, const Pr
     for (const int stride : {1, model.unaligned ? 2 : 1}) {
       cached.k.column_stride = stride;
       visit(cached);
-      if (problem.queries == kShortCall) visit(with_one_query(cached));
+      if (problem.queries == kShortCall) visit(with_few_queries(cached));
     }
   }
 

@@ -16,9 +16,9 @@ sm90::ForwardTile forward_tile(const KernelTraits& traits, bool eight_bits) {
   if (width > 192) return {.groups = 2, .keys = 64, .query_stages = 1, .key_stages = 2};
   if (width > 128) return {.groups = 2, .keys = 64, .query_stages = 1, .key_stages = 3};
   if (width > 64) return {.groups = 2, .keys = 128, .query_stages = 2, .key_stages = 2};
-  // A third group has no registers to spare for a change of the scores.
+  // A third group has no registers to spare for a change of the scores, or for a function.
   const Features& on = traits.features;
-  const bool three = !eight_bits && on.alibi == 0 && on.score_mod == 0;
+  const bool three = !eight_bits && on.alibi == 0 && on.score_mod == 0 && on.mask_mod == 0;
   return {.groups = three ? 3 : 2,
           .keys = 128,
           .query_stages = 2,

@@ -1,6 +1,7 @@
 // The warp that reads the page table some steps ahead of the loaders, and gathers Q. A tile whose
-// keys are all in use comes by TMA, in one box or more for each page. Any other is gathered a row
-// at a time, with zeros for the keys that no row sees, so that unused slots are never read.
+// keys are all in use comes by TMA, in one box or more for each page, unless mask_mod may hide some
+// of it. Any other is gathered a row at a time, with zeros for the keys that no row sees, so that
+// unused slots are never read. Tiles that mask_mod hides are passed over.
 #pragma once
 
 #include "cuda/decode/masks.cuh"
@@ -19,9 +20,13 @@ class Locator {
     shared_.queue.for_each_work_tile([&](const WorkTile& work) {
       const int steps = ptx::broadcast(work.steps);
       if (steps <= kLookahead && ptx::elect()) shared_.queue.request_next();
-      IOATTN_NO_UNROLL for (int step = 0; step < steps;) {
+      ShownTiles<kTraits, kTile> shown(p_, work, work.wanted);
+      IOATTN_NO_UNROLL for (int step = 0, hidden = 0; step < steps;) {
         const bool first = step == 0;
-        step += locate(work, step, steps);
+        const auto tile = [&] { return work.last_key / kKeys - step - hidden; };
+        hidden += shown.hidden_up_to(tile());
+        step += locate(work, work.last_key - (step + hidden) * kKeys, shown.whole_up_to(tile()),
+                       step, steps);
         if (first) load_queries(work);
       }
     });
@@ -37,19 +42,22 @@ class Locator {
   static constexpr int kLookahead = 4;
   using KeyRun = Run<kKeys>;
 
-  /// Passes on a run from `step` on, and returns its length.
-  IOATTN_DEVICE int locate(const WorkTile& work, int step, int steps) {
+  /// Passes on a run from `step` on, which starts at `key`, and returns its length. mask_mod hides
+  /// nothing in its first `whole` steps.
+  IOATTN_DEVICE int locate(const WorkTile& work, int key, int whole, int step, int steps) {
     KeyRun& run = shared_.runs[state_.producer_acquire()];
     const decode::PageTable table(p_, work.sequence);
-    const int key = work.last_key - step * kKeys;
-    const int boxed_steps = find_boxes(work, table, key, steps - step, run);
+    const int boxed_steps =
+        whole > 0 ? find_boxes(work, table, key, min(steps - step, whole), run) : 0;
     const bool lost = boxed_steps == 0 && find_rows(work, table, key, run);
+    if (boxed_steps == 0 && (whole == 0 || key + kKeys > work.first_draft))
+      drop_hidden_values(work, key, run);
     if (ptx::elect()) {
       run.steps = max(boxed_steps, 1);
       run.has_boxes = boxed_steps > 0 ? 1 : 0;
       run.key = key;
       run.until_request = steps > kLookahead ? steps - kLookahead - step : -1;
-      run.unmasked = work.unmasked;
+      run.unmasked = whole > 0 ? work.unmasked : rules::Span{};
       run.kv_head = work.kv_head;
       run.lost = lost ? kLostKeys : 0;
       run.read_once = work.read_once;
@@ -95,15 +103,14 @@ class Locator {
       run.addresses[0][lane + 32 * i] = address(p_.k.rows);
       run.addresses[1][lane + 32 * i] = address(p_.v.rows);
     }
-    if (first_key + kKeys > work.first_draft) drop_hidden_drafts(work, first_key, run);
     return ptx::any_lane(lost);
   }
 
   /// A hidden key's score is replaced, but its value would be multiplied by zero.
-  IOATTN_DEVICE void drop_hidden_drafts(const WorkTile& work, int first_key, KeyRun& run) const {
+  IOATTN_DEVICE void drop_hidden_values(const WorkTile& work, int first_key, KeyRun& run) const {
     const decode::WorkTileMasks<kTraits.element, kTraits.features> masks(p_, work);
     IOATTN_NO_UNROLL for (int row = ptx::fresh_lane(); row < kKeys; row += 32) {
-      if (!masks.draft_mask_shows_any(first_key + row))
+      if (!masks.show_any_of_many(first_key + row) || !masks.draft_mask_shows_any(first_key + row))
         run.addresses[1][row] = RowAddress::of(nullptr, false);
     }
   }

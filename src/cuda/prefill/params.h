@@ -10,7 +10,7 @@ namespace ioattn::cuda::prefill {
 /// Options that read memory for each score leave the tensor cores idle in any kernel. They are left
 /// to the decoding kernel, which can skip the keys that they hide.
 IOATTN_RULE bool serves(const Features& on) {
-  return !on.skips_cells() && on.bias == 0 && on.dropout == 0;
+  return on.mask == 0 && on.block_mask == 0 && on.bias == 0 && on.dropout == 0;
 }
 
 struct Tile {

@@ -36,7 +36,8 @@ namespace ioattn::cuda::prefill {
 template <KernelTraits kTraits, Tile kTile>
 class PackedBand {
  public:
-  IOATTN_DEVICE PackedBand(const Params& p, int warp) : p_(p), first_row_(warp * kWarpRows) {}
+  IOATTN_DEVICE PackedBand(const Params& p, Shared<kTraits, kTile>& shared, int warp)
+      : p_(p), shared_(shared), first_row_(warp * kWarpRows) {}
 
   template <class Wait, class Softmax>
   IOATTN_DEVICE void weigh(const WorkTile& work, const sm90::KeyMetadata& meta,
@@ -75,7 +76,7 @@ class PackedBand {
 
   IOATTN_DEVICE void store(const WorkTile& work, const auto& ends,
                            Accumulator<kTraits.v_dim>& out) const {
-    ends.store(p_, work, first_row_, out);
+    ends.store(p_, work, first_row_, out, shared_.epilogue_buffers[first_row_ / kWarpRows].bytes);
   }
 
  private:
@@ -88,6 +89,7 @@ class PackedBand {
   static_assert(serves(kOn));
 
   const Params& p_;
+  Shared<kTraits, kTile>& shared_;
   int first_row_;
 };
 
@@ -118,10 +120,13 @@ IOATTN_DEVICE void produce(const Params& p, Shared<kTraits, kTile>& shared, int 
 template <KernelTraits kTraits, Tile kTile>
 IOATTN_DEVICE void prefill(const Params& p) {
   constexpr int kProducerWarps = kTile.producer_groups() * sm90::kGroupWarps;
-  constexpr int kProducerRegisters = kTile.forward.groups == 3 ? 32 : 40;
-  constexpr int kConsumerRegisters = kTile.forward.groups == 3 ? 160
-                                     : kTile.eight_bits != 0   ? 216
-                                                               : 232;
+  constexpr int kGroups = kTile.forward.groups;
+  constexpr bool kNeedsMore = kTraits.features.mask_mod != 0 && kTile.eight_bits == 0;
+  constexpr int kProducerRegisters = kGroups == 3 ? 32 : kNeedsMore ? 56 : 40;
+  // The consumers take the rest of what the block has at its launch. Registers come in eights.
+  constexpr int kRegisters = 65536 / kTile.threads() / 8 * 8 * (kGroups + kTile.producer_groups());
+  constexpr int kConsumerRegisters =
+      (kRegisters - kTile.producer_groups() * kProducerRegisters) / kGroups / 8 * 8;
   using Memory = Shared<kTraits, kTile>;
   using Band = PackedBand<kTraits, kTile>;
   auto& shared = ptx::shared_memory<Memory>();
@@ -133,7 +138,7 @@ IOATTN_DEVICE void prefill(const Params& p) {
     produce(p, shared, warp + kProducerWarps);
   } else {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
-    Band band(p, warp);
+    Band band(p, shared, warp);
     sm90::ForwardConsumer<kTraits, kTile.forward, Memory, Band>(shared, band, warp).run();
   }
 }

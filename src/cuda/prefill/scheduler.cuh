@@ -23,7 +23,7 @@ class Scheduler {
       WorkTile& work = writer.acquire();
       const int block = listed ? take_from_queues(next, work) : take_own(next, work);
       ptx::sync_warp();
-      if (leads() && block >= 0) plan(block, work);
+      if (block >= 0) plan(block, work);
       if (leads() && block < 0) work.steps = -1;
       writer.publish(leads());
       ptx::sync_warp();
@@ -36,6 +36,7 @@ class Scheduler {
   using Queues = decode::Queues;
   static constexpr sm90::ForwardTile kShape = kTile.forward;
   static constexpr int kKeys = kShape.keys;
+  static constexpr bool kMaskMod = kTraits.features.mask_mod != 0;
 
   static IOATTN_DEVICE bool leads() { return ptx::fresh_lane() == 0; }
 
@@ -73,28 +74,41 @@ class Scheduler {
     return -1;
   }
 
-  /// Rows that see nothing take one step past the last key, and end as any empty row does.
   IOATTN_DEVICE void plan(int kv_head, WorkTile& work) const {
-    static_cast<decode::Place&>(work) = {p_, work, kv_head};
+    if (leads()) {
+      static_cast<decode::Place&>(work) = {p_, work, kv_head};
+      work.wanted = work.keys(kKeys);
+    }
+    ptx::sync_warp();
+    const int steps = ShownTiles<kTraits, kTile>(p_, work, work.wanted).count();
+    ptx::sync_warp();
+    if (leads()) plan_steps(steps, work);
+  }
+
+  /// Rows that see nothing take one step past the last key, and end as any empty row does.
+  IOATTN_DEVICE void plan_steps(int steps, WorkTile& work) const {
     const rules::Visibility& visibility = work.sequence.visibility;
-    work.wanted = work.keys(kKeys);
+    if (steps == 0) work.wanted = {};
     const rules::Span tiles = rules::tiles_of(work.wanted, kKeys);
     if (tiles.empty()) work.k_scale = 1;  // An idle slot may have any scale.
-    work.steps = max(tiles.size(), 1);
+    work.steps = max(steps, 1);
     work.last_key = tiles.empty() ? round_up(visibility.keys, int{kKeys}) : (tiles.end - 1) * kKeys;
     IOATTN_NO_UNROLL for (int group = 0; group < kShape.groups; ++group) {
       const int first = work.rows.begin + group * sm90::kGroupRows;
       const int last_query = (min(first + sm90::kGroupRows, work.rows.end) - 1) / p_.group;
-      const int ahead = tiles.end - ceil_div(visibility.keys_of(last_query).end, int{kKeys});
+      const int end = ceil_div(visibility.keys_of(last_query).end, int{kKeys});
+      const int ahead = kMaskMod ? 0 : tiles.end - end;
       work.idle_steps[group] = first < work.rows.end ? clamp(ahead, 0, work.steps - 1) : work.steps;
     }
     work.read_once = work.rows.size() == visibility.queries * p_.group.value ? 1 : 0;
     // As in the forward kernel, a tile may hold keys that only other queries of its sequence see.
     // A NaN in their values would reach more rows than with small pages, which invariance forbids.
+    // Under mask_mod, it may be that those queries do not see them either.
     const bool aligned =
         p_.box_rows > 0 && (!p_.cache.paged() || work.sequence.first_key % p_.box_rows == 0);
-    const rules::Span in_use =
-        p_.split_kv.is_invariant() ? work.wanted : visibility.keys_of_any({0, visibility.queries});
+    const rules::Span in_use = kMaskMod || p_.split_kv.is_invariant()
+                                   ? work.wanted
+                                   : visibility.keys_of_any({0, visibility.queries});
     work.boxed = {in_use.begin, aligned ? min(in_use.end, work.first_draft) : 0};
   }
 

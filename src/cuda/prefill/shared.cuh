@@ -1,7 +1,7 @@
 // The prefill kernel's shared memory. prefill.cuh explains the barriers' arrival counts.
 #pragma once
 
-#include "cuda/decode/place.cuh"
+#include "cuda/decode/shown_tiles.cuh"
 #include "cuda/prefill/gather.cuh"
 #include "cuda/prefill/params.h"
 #include "cuda/sm90/forward_consumer.cuh"
@@ -11,11 +11,14 @@ namespace ioattn::cuda::prefill {
 struct WorkTile : decode::Place {
   int steps;          ///< It is -1 after the last work tile.
   int idle_steps[3];  ///< Each group sits out this many first steps.
-  int last_key;       ///< The first step starts here, and the others come before it.
+  int last_key;       ///< The last tile starts here. The steps go backwards from it.
   int read_once;
-  rules::Span wanted;  ///< Some row sees each of these keys.
+  rules::Span wanted;  ///< By its position, some row sees each of these keys.
   rules::Span boxed;   ///< TMA may load a tile that lies within these.
 };
+
+template <KernelTraits kTraits, Tile kTile>
+using ShownTiles = decode::ShownTiles<kTraits.features.mask_mod != 0, kTile.forward.keys>;
 
 /// This flag joins those of Masks if a key of the tile has no page.
 inline constexpr int kLostKeys = 4;
@@ -55,6 +58,7 @@ struct Shared {
   sm90::SharedTile<sm90::kGroupRows, kTraits.dim> q[kShape.groups][kShape.query_stages];
   sm90::SharedTile<kShape.keys, kTraits.dim> k[kShape.key_stages];
   sm90::SharedTile<kShape.keys, kTraits.v_dim> v[kShape.key_stages];
+  sm90::SharedTile<kWarpRows, sm90::kPanelColumns> epilogue_buffers[kWarps];
   Run<kShape.keys> runs[kRunStages];
   alignas(16) RowAddress query_addresses[sm90::kGroupRows];
   sm90::Pipeline<kRunStages> run_pipeline;

@@ -53,6 +53,11 @@ IOATTN_DEVICE void store_global(float* address, float x) {
   asm volatile("st.global.f32 [%0], %1;" ::"l"(address), "f"(x));
 }
 
+IOATTN_DEVICE void store_global(void* address, const u32 (&words)[4]) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
 /// The kernel must not write this global memory, as the load may overtake any store.
 IOATTN_DEVICE void load_read_only(const void* address, u32 (&words)[4]) {
   asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -67,6 +72,12 @@ IOATTN_DEVICE Float4 load_fresh(const Float4* address) {
                : "=f"(x.values[0]), "=f"(x.values[1]), "=f"(x.values[2]), "=f"(x.values[3])
                : "l"(address)
                : "memory");
+  return x;
+}
+
+IOATTN_DEVICE u64 load_fresh(const u64* address) {
+  u64 x;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(x) : "l"(address) : "memory");
   return x;
 }
 
@@ -87,6 +98,28 @@ IOATTN_DEVICE int fetch_and_add(int* counter, int amount) {
                : "=r"(old)
                : "l"(counter), "r"(amount)
                : "memory");
+  return old;
+}
+
+IOATTN_DEVICE int fetch_and_add_shared(int* counter, int amount) {
+  asm volatile("atom.relaxed.cta.shared.add.s32 %0, [%1], %0;"
+               : "+r"(amount)
+               : "r"(shared_address(counter))
+               : "memory");
+  return amount;
+}
+
+IOATTN_DEVICE void compare_and_swap(u64* word, u64 expected, u64 value) {
+  asm volatile("atom.relaxed.gpu.global.cas.b64 %0, [%1], %0, %2;"
+               : "+l"(expected)
+               : "l"(word), "l"(value)
+               : "memory");
+}
+
+/// Adds one and returns the count before, as both a release and an acquire.
+IOATTN_DEVICE u64 count_in_order(u64* count) {
+  u64 old;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(old) : "l"(count) : "memory");
   return old;
 }
 

@@ -32,6 +32,17 @@ struct View {
     return reinterpret_cast<T*>(bytes + (own ^ (step % kPanelBytes - within)) + beyond);
   }
 
+  /// A warp writes one block of Packed, `across` columns on.
+  IOATTN_DEVICE void write_block(const u32 (&block)[4], int across, int lane) const {
+    if constexpr (ptx::kCodePath >= 90) {
+      ptx::stmatrix(ptx::shared_address(at(lane % 16, lane / 16 * 8, 0, across)), block);
+    } else {
+      IOATTN_UNROLL for (int i = 0; i < 4; ++i)
+        *at<u32>(thread_row(0, lane), thread_column(lane), i % 2 * 8, across + i / 2 * 8) =
+            block[i];
+    }
+  }
+
   /// A warp rounds its values, and writes them.
   template <int kBands, int kColumns>
   IOATTN_DEVICE void write(Accumulator<kColumns> (&bands)[kBands]) const {

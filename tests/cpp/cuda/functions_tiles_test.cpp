@@ -2,6 +2,7 @@
 #include "cuda/decode/kernel.h"
 #include "cuda/launch/device_function.h"
 #include "cuda/launch/utility.h"
+#include "cuda/prefill/kernel.h"
 #include "cuda/sm80/tiles.h"
 #include "cuda/sm90/tiles.h"
 #include "functions.h"
@@ -42,6 +43,8 @@ TEST(TileTable, HopperCompilesFunctionsCleanly) {
   }
   const Problem table = problem_with({.score_mod = relative_table_function()}, 128);
   kernels.push_back({for_captured(sm90::bias_gradient_kernel(table)), kSm90Plain});
+  const Problem masked = problem_with({.mask_mod = neighbourhood_function()}, 128);
+  kernels.push_back({source_of(prefill::kernel_of(masked)), kPrefillMaskMod});
   expect_clean(kernels);
 }
 
@@ -69,6 +72,7 @@ TEST(TileTable, KernelsAroundFunctionsCompileCleanly) {
                                             {Utility::tabulate_backward, oldest, 0, score},
                                             {Utility::bound_columns, oldest, 0, mask},
                                             {Utility::bound_columns, oldest, 1, mask},
+                                            {Utility::bound_keys, oldest, 0, mask},
                                             {Utility::classify, oldest, 0, mask},
                                             {Utility::classify, oldest, 1, mask},
                                             {Utility::classify_blocks, oldest, 0, mask}};

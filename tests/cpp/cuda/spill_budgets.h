@@ -30,6 +30,8 @@ inline constexpr SpillBudget kSm90BiasGradientEveryOption = {288, 288};  // 236 
 // The prefill kernel. With a fourth warp group, the producers and the rare branches spill.
 inline constexpr SpillBudget kPrefillThreeGroups = {0, 16};  // 0
 inline constexpr SpillBudget kPrefillFourGroups = {64, 64};  // 40
+/// The producers save registers around their calls of mask_mod's bounds.
+inline constexpr SpillBudget kPrefillMaskMod = {288, 288};  // 264
 
 inline constexpr SpillBudgets kSm80Plain = {
     .halves = {16, 96},    // 16 / 96, forward at dims of 128 and 192

@@ -74,6 +74,7 @@ void clear_padding(const LaunchList::Step& step, void* bytes) {
       {"ioattn_tabulate_backward", clear<TabulateParams>},
       {"ioattn_round_sums", clear<RoundSumsParams>},
       {"ioattn_bound_columns", clear<ClassifyParams>},
+      {"ioattn_bound_keys", clear<decode::BoundKeysParams>},
       {"ioattn_classify", clear<ClassifyParams>},
       {"ioattn_classify_blocks", clear<ClassifyBlocksParams>},
       {"ioattn_upload", clear<UploadedParts>},

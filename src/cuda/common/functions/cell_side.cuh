@@ -1,7 +1,7 @@
 // The rows or the columns of a cell, and the parts of mask_mod that belong to each.
 #pragma once
 
-#include "cuda/common/functions/function.cuh"
+#include "cuda/common/functions/bounds.cuh"
 #include "cuda/common/functions/holder.cuh"
 #include "cuda/common/functions/params.h"
 
@@ -47,19 +47,9 @@ struct CellSide {
   [[nodiscard]] IOATTN_DEVICE auto bounds() const {
     const auto at = [&](int offset) {
       const int index = min(span.begin + offset, span.end - 1);
-      return Part::at(point(index, index)).map([]<class T>(T x) {
-        if constexpr (ops::kIsReal<T>) {
-          return ops::Interval<float>::of(x);
-        } else {
-          return ops::Interval<i64>::of(x);
-        }
-      });
+      return bounds_at<Part>(point(index, index));
     };
-    const auto join = [](auto a, auto b) { return a.joined(b); };
-    auto all = at(ptx::lane()).map(join, at(ptx::lane() + 32));
-    IOATTN_NO_UNROLL for (int lanes = 1; lanes < 32; lanes *= 2)
-      all = all.map(join, all.of_lane(ptx::lane() ^ lanes));
-    return all;
+    return joined_in_warp(joined(at(ptx::lane()), at(ptx::lane() + 32)));
   }
 };
 
