@@ -68,6 +68,12 @@ def causal(request):
 
 
 @pytest.fixture
+def unchecked(monkeypatch):
+    """Turns IOATTN_CHECK off, whose checks wait for the GPU and raise where a call gives NaN."""
+    monkeypatch.delenv("IOATTN_CHECK", raising=False)
+
+
+@pytest.fixture
 def much_memory(request, tmp_path_factory):
     """Lets one worker at a time run a test that takes some 10 GB."""
     if request.node.get_closest_marker("gpu") and torch.cuda.mem_get_info()[1] < 14 * 2**30:

@@ -9,15 +9,10 @@ from cache_harness import Decoded, assert_decoded, cache_call, check_cache, copy
 from ioattn._native import _core
 from test_cache import each_width
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("unchecked")]
 
 DEVICE = "cuda"
 SERVER = {"page_size": 16, "pairs": 64}
-
-
-@pytest.fixture(autouse=True)
-def _unchecked(monkeypatch):
-    monkeypatch.delenv("IOATTN_CHECK", raising=False)
 
 
 def step(call):

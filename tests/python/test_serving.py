@@ -37,12 +37,7 @@ from test_cache import each_width
 from test_cache_streams import capture
 from test_layouts import LAYOUTS
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def _unchecked(monkeypatch):
-    monkeypatch.delenv("IOATTN_CHECK", raising=False)
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("unchecked")]
 
 
 @each_width

@@ -11,12 +11,7 @@ from cache_harness import (
 from serving_harness import DEVICE, PREFIX, SHARING, packed_call
 from test_cache import each_width
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def _unchecked(monkeypatch):
-    monkeypatch.delenv("IOATTN_CHECK", raising=False)
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("unchecked")]
 
 
 def assert_only_these_are_nan(changes, call, first_rows, **options):

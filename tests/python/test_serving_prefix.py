@@ -22,12 +22,7 @@ from serving_harness import (
 )
 from test_cache import each_width
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def _unchecked(monkeypatch):
-    monkeypatch.delenv("IOATTN_CHECK", raising=False)
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("unchecked")]
 
 
 @each_width

@@ -67,10 +67,12 @@ class KeyRows {
     return tile * kKeys + static_cast<int>(ptx::fresh_thread() / 32 * kWarpRows);
   }
 
+  /// Returns the lane, within its half of the warp, whose address leads to row `index`.
   [[nodiscard]] IOATTN_DEVICE int holder(int index) const {
     return adjacent_ ? tile_ % kRun : index;
   }
 
+  /// Returns the key whose address this lane holds during that tile.
   [[nodiscard]] IOATTN_DEVICE int held_key(int tile) const {
     const int own = ptx::fresh_lane() % kWarpRows;
     return adjacent_ ? first_key(tile / kRun * kRun + own) : first_key(tile) + own;

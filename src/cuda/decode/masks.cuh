@@ -85,7 +85,8 @@ class WorkTileMasks {
     return shown;
   }
 
-  /// Does the same for one key and many rows. The whole warp calls this.
+  /// This is show_any() for a tile of many rows. It asks mask_mod's bounds first, which spare most
+  /// hidden keys the loop over the rows. The whole warp calls this.
   [[nodiscard]] IOATTN_DEVICE bool show_any_of_many(int key) const {
     return (kOn.mask_mod == 0 || bound_mask_mod<Function>(p_, place_, {key, key + 1}).high != 0) &&
            show_any(key);

@@ -25,7 +25,7 @@ struct Sums {
   }
 
   /// Adds `count` partials that lie `kStride` apart. The whole warp calls this. `kAtOnce` are in
-  /// flight together, and a lane weighs one of them for all.
+  /// flight together. Lane i computes the rescaling factor of the ith, and shares it by a shuffle.
   template <int kAtOnce, int kStride>
   IOATTN_DEVICE void add(PartialView partials, int count, float scale_log2) {
     IOATTN_NO_UNROLL for (; count > 0; count -= kAtOnce) {

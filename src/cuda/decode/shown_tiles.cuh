@@ -106,6 +106,7 @@ class ShownTiles {
     return {max(some.begin * kKeys, keys_.begin), min(some.end * kKeys, keys_.end)};
   }
 
+  /// Counts the consecutive ones from the tile's bit downwards.
   static IOATTN_DEVICE int ones_up_to(u32 bits, int tile) {
     const u32 zeros = ~bits & low_bits(tile % 32 + 1);
     return tile % 32 - (zeros != 0 ? highest_bit(zeros) : -1);
