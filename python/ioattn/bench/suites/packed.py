@@ -34,19 +34,19 @@ def suite(selection: Selection) -> Suite:
     )
 
 
-def random_lengths(longest: int, tokens: int) -> list[int]:
+def random_lengths(longest: int, tokens: int, shortest: int = SHORTEST) -> list[int]:
     """Draws lengths uniformly, until they hold `tokens`."""
     draw = random.Random(0)
     lengths: list[int] = []
     while sum(lengths) < tokens:
-        lengths.append(draw.randint(SHORTEST, longest))
+        lengths.append(draw.randint(shortest, longest))
     return lengths
 
 
-def implementations(grid: Grid, case: Case) -> Implementations:
+def implementations(grid: Grid, case: Case, shortest: int = SHORTEST) -> Implementations:
     """The packed tokens form a batch of one, which is checked under a block-diagonal mask."""
     dim, longest, causal = int(case["head dim"]), int(case["longest"]), dense.is_causal(case)
-    lengths, device = random_lengths(longest, grid.tokens), grid.device
+    lengths, device = random_lengths(longest, grid.tokens, shortest), grid.device
     offsets = peers.offsets(lengths, device)
     sequence_of = torch.repeat_interleave(torch.tensor(lengths)).to(device)
 
@@ -61,6 +61,6 @@ def implementations(grid: Grid, case: Case) -> Implementations:
     )
     return {
         "ioattn": workload.run_by(ours),
-        DENSE: dense.implementations(grid.problem(longest // 2, dim), causal)["ioattn"],
+        DENSE: dense.implementations(grid.problem(max(longest // 2, 1), dim), causal)["ioattn"],
         "FA2": workload.run_by(peers.packed_fa2(lengths, lengths, device), causal=causal),
     }
