@@ -2,10 +2,7 @@
 // queries, and zeroes whatever the main kernel adds to without storing first.
 #pragma once
 
-#include "cuda/common/extremes.cuh"
-#include "cuda/common/numbers.cuh"
-#include "cuda/common/softmax.cuh"
-#include "cuda/ptx/sync.cuh"
+#include "cuda/common/row_statistics.cuh"
 
 namespace ioattn::cuda {
 
@@ -20,31 +17,6 @@ struct RowDot {
 /// the L2 cache.
 IOATTN_DEVICE int prepared_tile() { return static_cast<int>(gridDim.x - 1 - blockIdx.x); }
 
-/// A whole warp calls this. It returns a bit for each of 32 queries from `first` on that is in
-/// `among` and sees no key, and whose q or dout would still spoil the keys' gradients. Beside a
-/// sink, a query that sees no key has that for its LSE, and an output of zero.
-template <Element kElement>
-IOATTN_DEVICE u32 find_blind_queries(const PrepareParams& p, const rules::Tiling::Place& place,
-                                     int first, u32 among) {
-  const auto finds = [&](const MagnitudeTest& test, const Rows& rows, int bytes, u32 wanted) {
-    return test.finds<1>(rows.at(place.sequence, first, place.head), rows.row_stride, bytes,
-                         wanted);
-  };
-  const int query = first + ptx::lane();
-  const bool real = query < place.sequence.visibility.queries && (among >> ptx::lane() & 1) != 0;
-  const float lse = real ? statistic(p.lse, place.sequence, query, place.head) : ptx::nan();
-  const int bytes = p.v_dim * bytes_of(kElement);
-  u32 blind = ptx::ballot(lse == -ptx::infinity());
-  if (p.sinks.on()) {
-    const u32 at_sink = ptx::ballot(lse == number_of_head<kElement>(p.sinks, 0, place.head));
-    if (at_sink != 0)
-      blind |= at_sink & ~finds(MagnitudeTest::nonzero(kElement), p.out, bytes, at_sink);
-  }
-  if (blind == 0) return 0;
-  const auto extreme = MagnitudeTest::extreme(kElement);
-  return finds(extreme, p.q.rows, p.q.bytes, blind) | finds(extreme, p.dout, bytes, blind);
-}
-
 /// The whole block calls this, and its warps divide the queries. It returns whether `row` is
 /// marked.
 template <Element kElement, int kQueries>
@@ -55,7 +27,8 @@ IOATTN_DEVICE bool mark_blind_queries(const PrepareParams& p, const rules::Tilin
   constexpr int kWords = kQueries / 32;
   __shared__ u32 of_warps[kWarps];
   const int own = ptx::warp() * kWarpQueries;
-  const u32 found = find_blind_queries<kElement>(p, place, place.rank * kQueries + own / 32 * 32,
+  const u32 found = find_blind_queries<kElement>(p, place.sequence, place.head,
+                                                 place.rank * kQueries + own / 32 * 32,
                                                  low_bits(kWarpQueries) << own % 32);
   if (ptx::lane() == 0) of_warps[own / kWarpQueries] = found;
   ptx::sync_block();
@@ -65,45 +38,6 @@ IOATTN_DEVICE bool mark_blind_queries(const PrepareParams& p, const rules::Tilin
     p.query_tiles.blind[i64{prepared_tile()} * kWords + threadIdx.x] = word;
   }
   return (of_warps[row % kQueries / kWarpQueries] >> row % 32 & 1) != 0;
-}
-
-/// The whole block must call this, as it contains a barrier.
-template <Element kElement, int kQueries>
-IOATTN_DEVICE void store_statistics(const PrepareParams& p, const rules::Tiling::Place& place,
-                                    const RowDot& own, bool marked) {
-  const int query = place.rank * kQueries + own.row;
-  const bool real = own.given && query < place.sequence.visibility.queries;
-  const auto at = [&](const Rows& rows) -> float& {
-    return statistic(rows, place.sequence, query, place.head);
-  };
-  const auto optional = [&](const Rows& rows) { return rows.data != nullptr ? at(rows) : 0; };
-  const float lse = real ? at(p.lse) : -ptx::infinity();
-  const bool empty = lse == -ptx::infinity();
-  const float offset = lse * static_cast<float>(kLog2E);
-  const bool huge =
-      kAlwaysHuge<kElement> || ptx::any_in_block(!empty && ptx::abs(offset) > kLargestOffset);
-  if (!own.given) return;
-
-  const float dot = empty || marked ? 0 : own.dot;
-  const float dlse = empty ? 0 : optional(p.dlse);
-  const float rest = empty ? 0 : optional(p.lse_rest);
-  auto& statistics = p.query_tiles.statistics_of<kElement, kQueries>(prepared_tile());
-  ptx::Float2 delta = {(dot - dlse) * p.delta_scale, 0};
-  if constexpr (kElement == Element::fp32) {
-    delta = {dot * p.delta_scale, -dlse * p.delta_scale};
-    statistics.delta_rest[own.row] = delta.values[1];
-    statistics.lse_rest[own.row] = rest;
-  } else if (huge) {
-    p.query_tiles.lse_rests[i64{prepared_tile()} * kQueries + own.row] = rest;
-  }
-  statistics.lse[own.row] = empty || marked ? ptx::infinity() : huge ? lse : offset;
-  statistics.delta[own.row] = delta.values[0];
-  if (threadIdx.x == 0) statistics.huge = huge;
-  if (real && p.deltas.data != nullptr) *reinterpret_cast<ptx::Float2*>(&at(p.deltas)) = delta;
-  if (real && p.sink_terms.data != nullptr) {
-    const float sink = number_of_head<kElement>(p.sinks, 0, place.head);
-    at(p.sink_terms) = rules::sink_gradient(sink, lse, rest, dot - dlse);
-  }
 }
 
 /// find_dot(place) gives the thread's RowDot. Only with `kMarks` can it mark blind queries, which
@@ -128,7 +62,9 @@ IOATTN_DEVICE void prepare_with(const PrepareParams& p, FindDot find_dot) {
   const RowDot dot = find_dot(place);
   const bool marked =
       kMarks && tiles.blind != nullptr && mark_blind_queries<kElement, kQueries>(p, place, dot.row);
-  store_statistics<kElement, kQueries>(p, place, dot, marked);
+  RowStatistic<kElement>(p, place.sequence, place.head, place.rank * kQueries + dot.row, dot.given)
+      .store(dot.dot, marked, tiles.statistics_of<kElement, kQueries>(prepared_tile()),
+             tiles.lse_rests + index * kQueries);
 }
 
 /// Returns dO . O of a row of 16-bit values to each of the eight adjacent threads that share it.

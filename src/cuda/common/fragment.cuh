@@ -101,4 +101,15 @@ struct Accumulator {
   }
 };
 
+/// Gives lanes i and i + 16 the block's value in row i and column i.
+IOATTN_DEVICE float diagonal_of(Accumulator<16>& block) {
+  const int row = ptx::lane() % kWarpRows;
+  float own = 0;
+  IOATTN_UNROLL for (int c = 0; c < 4; ++c) {
+    const float x = ptx::shuffle(block.at(c / 2, c), row % 8 * 4 + row % 8 / 2);
+    if (c == row / 8 * 2 + row % 2) own = x;
+  }
+  return own;
+}
+
 }  // namespace ioattn::cuda

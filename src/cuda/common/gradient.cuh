@@ -46,21 +46,21 @@ struct ScoreGradient {
       lses[c] = of_query(statistics.lse, c);
   }
 
-  /// Leaves the weights' base-2 logarithms. index() gives the tile's index in QueryTiles. `lses` is
+  /// Leaves the weights' base-2 logarithms. rests() gives the rests of a `huge` tile. `lses` is
   /// null, or what read_lses() gave.
-  template <class Index>
-  IOATTN_DEVICE void subtract_lse(Tile& scores, const CommonBackward& p, bool huge, Index index,
+  template <class Rests>
+  IOATTN_DEVICE void subtract_lse(Tile& scores, const CommonBackward& p, bool huge, Rests rests,
                                   const float* lses = nullptr) const {
-    const auto exactly = [&](const float* rests) {
+    const auto exactly = [&](const float* of_tile) {
       scores.for_each([&](float& x, int, int c) {
-        const float rest = kOn.lse_rest != 0 ? of_query(rests, c) : 0;
+        const float rest = kOn.lse_rest != 0 ? of_query(of_tile, c) : 0;
         x = exact_exponent(x, p.scores.scale, of_query(statistics.lse, c), rest);
       });
     };
     if constexpr (kFine) {
       exactly(statistics.lse_rest);
     } else if (huge) {
-      exactly(p.query_tiles.lse_rests + i64{index()} * kTileQueries);
+      exactly(rests());
     } else {
       subtract_offsets(scores, p.scores.scale_log2, statistics.lse, lses);
     }

@@ -1,5 +1,6 @@
-// Packs a dense mask into bits, and summarises its cells. A block takes a word's worth of cells.
-// The same kernel marks the unseen keys, which saves a launch.
+// Packs a dense mask into bits, and summarises its cells. A block takes a word's worth of cells, or
+// each of its warps does if a word has only one. The same kernel marks the unseen keys, which saves
+// a launch.
 #pragma once
 
 #include "cuda/common/unseen_keys.cuh"
@@ -106,7 +107,7 @@ IOATTN_DEVICE CellBits read_cell(const rules::Broadcast& mask, int batch, int he
 
 /// All cells of the word must have the same row. Returns the number of keys up to the last visible
 /// one. The rest become padding, and so no longer keep a cell from being whole.
-IOATTN_DEVICE int cut_off_padding(rules::Cells& cells, const u64 (&rows)[32]) {
+IOATTN_DEVICE int cut_off_padding(rules::Cells& cells, const u64* rows) {
   const int last = highest_bit(cells.any | 1);
   const u64 bits = rows[last];
   const bool whole = (bits & (bits + 1)) == 0;
@@ -126,12 +127,16 @@ IOATTN_DEVICE void pack_mask(const PackMaskParams& params) {
   const Index words = {mask.batches, ceil_div(mask.rows, int{rules::kCell}), mask.heads,
                        ceil_div(mask.columns, int{p.kWordColumns})};
   const int lane = ptx::lane();
-  for (i64 number = blockIdx.x; number < words.count(); number += gridDim.x) {
-    const Index word = words.at(number);
+  const int warps = params.warps_per_word();
+  const int teams = kUtilityThreads / 32 / warps;
+  const int team = ptx::warp() / warps;
+  for (i64 next = i64{blockIdx.x} * teams; next < words.count(); next += i64{gridDim.x} * teams) {
+    const bool exists = next + team < words.count();
+    const Index word = words.at(next + team);
     const int top = word.row * rules::kCell;
     const int first = word.column * 32;
-    const int count = min(ceil_div(mask.columns, int{rules::kCell}) - first, 32);
-    for (int i = ptx::warp(); i < count; i += kUtilityThreads / 32) {
+    const int count = exists ? min(ceil_div(mask.columns, int{rules::kCell}) - first, 32) : 0;
+    for (int i = ptx::warp() % warps; i < count; i += warps) {
       const CellBits cell = read_cell(mask, word.batch, word.head, top, (first + i) * rules::kCell);
       IOATTN_UNROLL for (int half = 0; half < 2; ++half) {
         const int row = top + 32 * half + lane;
@@ -140,18 +145,18 @@ IOATTN_DEVICE void pack_mask(const PackMaskParams& params) {
       const bool some_visible = ptx::any_lane((cell.rows[0] | cell.rows[1]) != 0);
       const bool some_hidden = ptx::any_lane(~(cell.rows[0] & cell.rows[1]) != 0);
       if (lane == 0) {
-        any[i] = some_visible;
-        all[i] = !some_hidden;
-        top_rows[i] = cell.rows[0];
+        any[team + i] = some_visible;
+        all[team + i] = !some_hidden;
+        top_rows[team + i] = cell.rows[0];
       }
     }
     ptx::sync_block();
     const int i = mask.columns == 1 ? 0 : lane;
-    rules::Cells cells = {.any = ptx::ballot(i < count && any[i]),
-                          .all = ptx::ballot(i < count && all[i])};
-    if (threadIdx.x == 0) {
+    rules::Cells cells = {.any = ptx::ballot(i < count && any[team + i]),
+                          .all = ptx::ballot(i < count && all[team + i])};
+    if (exists && threadIdx.x == 32 * team) {
       if (params.key_counts != nullptr)
-        params.key_counts[word.batch] = cut_off_padding(cells, top_rows);
+        params.key_counts[word.batch] = cut_off_padding(cells, top_rows + team);
       p.words.at(word.batch, word.head, word.row, word.column) = cells;
     }
     ptx::sync_block();

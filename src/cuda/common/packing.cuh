@@ -7,22 +7,65 @@
 
 namespace ioattn::cuda {
 
+IOATTN_DEVICE bool is_bad_offset(const rules::Sequences& given, int i) {
+  return !rules::Sequences::in_order(given.query_offsets, i, given.queries) ||
+         !rules::Sequences::in_order(given.key_offsets, i, given.keys);
+}
+
 /// The whole block calls this. It returns the packed sequences that end before the first bad
 /// offset. Later ones could overlap them, and their tiles overflow the lists.
-IOATTN_DEVICE rules::Sequences served_sequences(const rules::Sequences& given) {
+IOATTN_DEVICE rules::Sequences served_sequences(const rules::Sequences& given,
+                                                const Survey* surveys = nullptr) {
   __shared__ int first_bad;
   int own = given.count + 1;
-  for_each_in_block(given.count + 1, [&](int i) {
-    if (!rules::Sequences::in_order(given.query_offsets, i, given.queries) ||
-        !rules::Sequences::in_order(given.key_offsets, i, given.keys))
-      own = min(own, i);
-  });
+  if (surveys != nullptr) {
+    for_each_in_block(given.count / 32 + 1, [&](int i) { own = min(own, surveys[i].first_bad); });
+  } else {
+    for_each_in_block(given.count + 1, [&](int i) {
+      if (is_bad_offset(given, i)) own = min(own, i);
+    });
+  }
   if (threadIdx.x == 0) first_bad = own;
   if (ptx::any_in_block(own <= given.count)) {
     ptx::atomic_min(&first_bad, own);
     ptx::sync_block();
   }
   return given.before_offset(first_bad);
+}
+
+/// A warp fills in a Survey.
+IOATTN_DEVICE void survey_offsets(const PackParams& p) {
+  const rules::Sequences& given = p.sequences;
+  for_each_in_grid(i64{32} * p.survey_count(), [&](i64 thread) {
+    const auto i = static_cast<int>(thread);
+    const u32 bad = ptx::ballot(i <= given.count && is_bad_offset(given, i));
+    const bool has_long =
+        ptx::any_lane(i < given.count && rows_to_hold(given.packed_sequence(i)) > kLongestShort);
+    if (ptx::lane() > 0) return;
+    p.surveys[i / 32] = {bad != 0 ? i + highest_bit(bad & -bad) : given.count + 1,
+                         has_long ? 1 : 0};
+  });
+}
+
+/// Calls visit(sequence) in one of the block's threads for each sequence that has tiles to list.
+template <class Visit>
+IOATTN_DEVICE void for_each_listed(const rules::Sequences& sequences, const Survey* surveys,
+                                   Visit visit) {
+  constexpr int kWarps = kUtilityThreads / 32;
+  const int count = ceil_div(sequences.size(), 32);
+  IOATTN_NO_UNROLL for (int first = ptx::warp(); first < count; first += 32 * kWarps) {
+    const int own = first + ptx::lane() * kWarps;
+    // The tokens in no sequence come last.
+    u32 left = ptx::ballot(own < count && (surveys == nullptr || own >= sequences.count / 32 ||
+                                           surveys[own].has_long != 0));
+    IOATTN_NO_UNROLL for (; left != 0; left &= left - 1) {
+      const int i = 32 * (first + highest_bit(left & -left) * kWarps) + ptx::lane();
+      if (i >= sequences.size()) continue;
+      const rules::Sequence sequence = sequences.packed_sequence(i);
+      if (surveys == nullptr || sequence.outside || rows_to_hold(sequence) > kLongestShort)
+        visit(sequence);
+    }
+  }
 }
 
 IOATTN_DEVICE void pack_tiles(const PackParams& p) {
@@ -34,11 +77,10 @@ IOATTN_DEVICE void pack_tiles(const PackParams& p) {
   if (thread <= kBins) bins[0][thread] = bins[1][thread] = 0;
   if (thread == 0 && p.counter != nullptr) *p.counter = 0;
 
-  const rules::Sequences sequences = served_sequences(p.sequences);
+  const rules::Sequences sequences = served_sequences(p.sequences, p.surveys);
   if (thread == 0 && p.served != nullptr) *p.served = sequences.count;
   const auto claim_places = [&](auto use) {
-    for_each_in_block(sequences.size(), [&](int i) {
-      const rules::Sequence sequence = sequences.packed_sequence(i);
+    for_each_listed(sequences, p.surveys, [&](const rules::Sequence& sequence) {
       const rules::Visibility& lengths = sequence.visibility;
       const int bin = kBins - 1 - highest_bit(max(lengths.queries, lengths.keys) | 1);
       int tiles[2];

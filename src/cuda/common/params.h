@@ -269,13 +269,34 @@ struct PackMaskParams {
   int* key_counts;
   int* counter;  ///< The kernel zeroes it, unless it is null.
   UnseenKeyParams unseen;
+
+  [[nodiscard]] IOATTN_RULE int warps_per_word() const {
+    return dense.mask.columns <= rules::kCell ? 1 : kUtilityThreads / 32;
+  }
+};
+
+/// A sequence with no more queries and keys than this is *short*, and fits one small tile.
+inline constexpr int kLongestShort = 64;
+
+/// Returns the rows of the square tile that holds a sequence.
+IOATTN_RULE int rows_to_hold(const rules::Sequence& sequence) {
+  return max(sequence.visibility.queries, sequence.key_rows);
+}
+
+/// Sums up 32 packed sequences, so that the one block that lists tiles need not read them all.
+struct alignas(8) Survey {
+  int first_bad;  ///< This is the first offset that is out of order, if any is.
+  int has_long;
 };
 
 struct PackParams {
   rules::Sequences sequences;
   rules::Tiling lists[2];  ///< The first lists tiles of queries, and the second tiles of keys.
   int* counter;
-  int* served;  ///< If given, it gets the number of sequences that end before any bad offset.
+  int* served;      ///< If given, it gets the number of sequences that end before any bad offset.
+  Survey* surveys;  ///< If they are given, the lists leave out the short sequences.
+
+  [[nodiscard]] IOATTN_RULE int survey_count() const { return ceil_div(sequences.size(), 32); }
 };
 
 }  // namespace ioattn::cuda

@@ -31,6 +31,13 @@ struct Weighting {
   int group;
 };
 
+/// A block of a kernel for short sequences takes one head of a run of them.
+struct SequenceRuns {
+  int heads;
+  int length;
+  const int* served;  ///< For packed sequences, it holds what PackParams::served was set to.
+};
+
 /// The scores' scale is positive.
 struct CommonForward : Weighting {
   /// This takes the place of a scale that is negative or next to zero. Otherwise it is 1, and costs
@@ -41,6 +48,7 @@ struct CommonForward : Weighting {
   UnseenKeys unseen;
   rules::Broadcast sinks;
   Rows lse, lse_rest, max_scores;
+  SequenceRuns runs;
 };
 
 template <int kQueries>
@@ -105,17 +113,21 @@ struct QueryTiles {
 /// A block of this size prepares or finishes one tile, which has at least 32 queries.
 inline constexpr int kSideThreads = 256;
 
-struct PrepareParams {
+/// Holds what the rows' statistics follow from.
+struct RowInputs {
   InputRows q;
   Rows out, dout, lse, dlse, lse_rest;
   Rows deltas;      ///< If given, it gets each row's delta, and beside it the delta's rest.
   Rows sink_terms;  ///< If given, it gets each row's term of its sink's gradient.
   rules::Broadcast sinks;
+  int v_dim;
+  float delta_scale;
+};
+
+struct PrepareParams : RowInputs {
   QueryTiles query_tiles;
   rules::Sequences sequences;
   int* counter;
-  int v_dim;
-  float delta_scale;
 };
 
 struct CommonBackward : Weighting {
@@ -127,6 +139,10 @@ struct CommonBackward : Weighting {
   QueryTiles query_tiles;
   rules::SideMasks by_query, by_key;
   UnseenKeys unseen;
+  // Only the kernel for short sequences reads these.
+  SequenceRuns runs;
+  RowInputs rows;
+  rules::Broadcast bias_sums;  ///< It has a batch entry for each run.
 };
 
 struct FinishParams {

@@ -83,6 +83,21 @@ class TileMap {
 /// are stages of a pipeline also have acquire() and release().
 struct GlobalBias {};
 
+/// Reads a tile's 16 columns from `column` on. Were `bias` a reference, its strides would put every
+/// load behind a branch of its own.
+template <Element kElement, class Map>
+IOATTN_DEVICE Accumulator<16> read_bias(const rules::Broadcast bias, const Map& map, int column,
+                                        int lane) {
+  Accumulator<16> terms = {};
+  terms.for_each([&](float& x, int r, int c) {
+    const int n = column + column_offset(c);
+    const auto [sequence, head, query, key] = map.at(r, n, lane);
+    const i64 index = bias.offset(sequence, head, query, key);
+    x = map.has(r, n, lane) ? load_number<kElement>(bias.data, index) : 0;
+  });
+  return terms;
+}
+
 /// A function that precedes the bias has no part in the bias's gradient.
 enum class ScoreStage : char { before_bias, after_bias };
 
@@ -209,16 +224,7 @@ class ScoreHook {
 
   [[nodiscard]] IOATTN_DEVICE Accumulator<16> block_of(GlobalBias /*bias*/, int column,
                                                        int lane) const {
-    // Read through `p_`, the strides would put every load behind a branch of its own.
-    const rules::Broadcast bias = p_.bias;
-    Accumulator<16> terms = {};
-    terms.for_each([&](float& x, int r, int c) {
-      const int n = column + column_offset(c);
-      const auto [sequence, head, query, key] = map.at(r, n, lane);
-      const i64 index = bias.offset(sequence, head, query, key);
-      x = map.has(r, n, lane) ? load_number<bias_element(kElement, kOn)>(bias.data, index) : 0;
-    });
-    return terms;
+    return read_bias<bias_element(kElement, kOn)>(p_.bias, map, column, lane);
   }
 
   const ScoreParams& p_;

@@ -85,7 +85,7 @@ KernelSource source_of(const Kernel& kernel) {
                         .template_arguments = template_arguments_of(kernel.build) + ", " + tile,
                         .params = "AttendParams",
                         .threads = t.threads(),
-                        .takes_all_registers = true,
+                        .resident = 1,
                         .architecture = kernel.build.architecture,
                         .definitions = definitions_of(kernel.build.traits)});
 }

@@ -132,7 +132,8 @@ rules::Sequences sequences_with(const Problem& problem, const int* key_counts) {
 }
 
 bool pack_mask(const PackMaskParams& params, LaunchList& launches) {
-  const i64 threads = params.dense.words.size * kUtilityThreads + params.unseen.warps.count() * 32;
+  const i64 threads =
+      32 * (params.dense.words.size * params.warps_per_word() + params.unseen.warps.count());
   add_utility(Utility::pack_mask, threads, params, launches);
   return threads > 0;
 }

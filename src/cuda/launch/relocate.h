@@ -58,7 +58,7 @@ inline void relocate(PackMaskParams& x, const Relocator& to) {
   to.update(x.dense, x.key_counts, x.counter, x.unseen);
 }
 inline void relocate(PackParams& x, const Relocator& to) {
-  to.update(x.lists[0], x.lists[1], x.counter, x.served);
+  to.update(x.lists[0], x.lists[1], x.counter, x.served, x.surveys);
 }
 inline void relocate(TabulateParams& x, const Relocator& to) {
   to.update(x.served, x.function, x.captured);
@@ -70,13 +70,17 @@ inline void relocate(ClassifyParams& x, const Relocator& to) {
 inline void relocate(ClassifyBlocksParams& x, const Relocator& to) { to.update(x.cells); }
 
 inline void relocate(CommonForward& x, const Relocator& to) {
-  to.update(x.sequences, x.scores, x.schedule, x.masks, x.unseen, x.lse, x.lse_rest);
+  to.update(x.sequences, x.scores, x.schedule, x.masks, x.unseen, x.lse, x.lse_rest, x.runs.served);
+}
+inline void relocate(RowInputs& x, const Relocator& to) {
+  to.update(x.q, x.out, x.dout, x.deltas, x.sink_terms);
 }
 inline void relocate(PrepareParams& x, const Relocator& to) {
-  to.update(x.q, x.out, x.dout, x.deltas, x.sink_terms, x.query_tiles, x.counter);
+  to.update(static_cast<RowInputs&>(x), x.query_tiles, x.counter);
 }
 inline void relocate(CommonBackward& x, const Relocator& to) {
-  to.update(x.sequences, x.scores, x.schedule, x.query_tiles, x.by_query, x.by_key, x.unseen);
+  to.update(x.sequences, x.scores, x.schedule, x.query_tiles, x.by_query, x.by_key, x.unseen,
+            x.rows, x.runs.served, x.bias_sums);
 }
 inline void relocate(FinishParams& x, const Relocator& to) { to.update(x.dq, x.query_tiles); }
 inline void relocate(HeadSplitParams::Gradient& x, const Relocator& to) { to.update(x.from, x.to); }

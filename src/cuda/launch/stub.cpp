@@ -16,8 +16,8 @@ KernelSource source_of(const Stub& stub) {
        << (stub.definitions.empty() ? "" : "namespace ioattn::cuda {\n" + stub.definitions + "}\n")
        << "namespace " << stub.scope << " {\n"
        << "extern \"C\" __global__ void __launch_bounds__(" << stub.threads
-       << (stub.takes_all_registers ? ", 1) " : ") ") << name << "(const __grid_constant__ "
-       << stub.params << " params) {\n"
+       << (stub.resident > 0 ? ", " + std::to_string(stub.resident) : "") << ") " << name
+       << "(const __grid_constant__ " << stub.params << " params) {\n"
        << "  " << stub.function << arguments << "(params);\n"
        << "}\n}\n";
   return {.name = name,

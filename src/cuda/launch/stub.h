@@ -19,8 +19,9 @@ struct Stub {
   std::string template_arguments;
   std::string params;  ///< This is the type of the kernel's one parameter.
   int threads = 0;
-  /// The kernel may use as many registers as one block can have.
-  bool takes_all_registers = false;
+  /// The kernel may use as many registers as leave room for this many blocks on a multiprocessor.
+  /// With 0 the compiler chooses.
+  int resident = 0;
   Architecture architecture = {};
   std::string definitions;  ///< They follow the header, in the namespace ioattn::cuda.
 };

@@ -11,20 +11,21 @@ namespace ioattn::cuda {
 enum class Side : std::uint8_t { queries, keys };
 
 /// Bounds the tiles of one head of one batch entry, whose `rows` may be those of several packed
-/// sequences.
-i64 most_tiles(const Problem& problem, int rows, int tile_size);
+/// sequences. Here and below, `only_long` leaves out the packed sequences that are short.
+i64 most_tiles(const Problem& problem, int rows, int tile_size, bool only_long = false);
 
 /// Throws if `copies` of `tiles` are too many to number.
 void expect_few_tiles(i64 tiles, i64 copies, int tile_size);
 
 /// Numbers the tiles head by head, each from its first tile to its last. Throws if there are too
 /// many to number.
-rules::Tiling take_tiling(const Problem& problem, Side side, int tile_size, Arena& arena);
+rules::Tiling take_tiling(const Problem& problem, Side side, int tile_size, Arena& arena,
+                          bool only_long = false);
 
 /// Numbers the tiles in an order that keeps all resident `blocks` busy to the end. Under a block
 /// mask, ranks cover its strips, which may reach past the tensors' rows.
 rules::Tiling take_balanced_tiling(const Problem& problem, Side side, int tile_size, int blocks,
-                                   Arena& arena);
+                                   Arena& arena, bool only_long);
 
 /// Tells whether all tiles are known to cost the same.
 bool has_equal_tiles(const Problem& problem);
@@ -37,6 +38,9 @@ bool has_irregular_mask(const Problem& problem);
 inline int* take_served(const Problem& problem, Arena& arena) {
   return problem.sequences.packed() ? arena.take<int>(1) : nullptr;
 }
+
+/// Takes room for PackParams::surveys.
+Survey* take_surveys(const Problem& problem, Arena& arena);
 
 /// Fills in the lists of packed sequences. Either may be empty.
 void pack_tiles(const PackParams& params, LaunchList& launches);

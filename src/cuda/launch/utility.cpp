@@ -16,12 +16,13 @@ struct Names {
 };
 
 Names names_of(Utility utility) {
-  constexpr std::array<Names, 22> kNames = {
+  constexpr std::array<Names, 23> kNames = {
       {{"common/copy.cuh", "copy", "CopyParams", Variant::number},
        {"common/dropout_mask.cuh", "dropout_mask", "DropoutMaskParams"},
        {"common/summary.cuh", "summarize", "rules::MaskSide"},
        {"common/summary.cuh", "weigh_strips", "rules::MaskSide"},
        {"common/summary.cuh", "order_strips", "OrderParams"},
+       {"common/packing.cuh", "survey_offsets", "PackParams"},
        {"common/packing.cuh", "pack_tiles", "PackParams"},
        {"common/mask_bits.cuh", "pack_mask", "PackMaskParams"},
        {"common/reduce.cuh", "reduce", "ReduceParams", Variant::element},
@@ -65,7 +66,7 @@ KernelSource source_of(const UtilityKernel& kernel) {
                         .template_arguments = argument,
                         .params = names.params,
                         .threads = decodes ? names.decoding_threads : kUtilityThreads,
-                        .takes_all_registers = decodes,
+                        .resident = decodes ? 1 : 0,
                         .architecture = kernel.architecture,
                         .definitions = DeviceFunction::source_of(kernel.function)});
 }

@@ -12,6 +12,7 @@ enum class Utility : int {
   summarize,
   weigh_strips,
   order_strips,
+  survey_offsets,
   pack_tiles,
   pack_mask,
   reduce,

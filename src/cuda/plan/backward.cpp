@@ -17,9 +17,19 @@ bool every_query_sees_a_key(const Problem& problem) {
          !all.keys_of(all.queries - 1).empty();
 }
 
+/// Tells whether the bias's gradient is just the main kernel's dS, summed over sequences or not.
+bool bias_takes_plain_sums(const BackwardCall& call) {
+  const Problem& problem = call.problem;
+  const rules::Broadcast& dbias = call.dbias;
+  // A softcap's derivative is part of dS, but comes before the bias.
+  return dbias.on() && !problem.sequences.packed() && problem.changes.softcap == 0 &&
+         problem.group() == 1 && dbias.heads == problem.heads && dbias.rows == problem.queries &&
+         dbias.columns == problem.keys;
+}
+
 QueryTiles take_query_tiles(const Problem& problem, const Geometry& tile, const Division& division,
-                            Arena& arena) {
-  const rules::Tiling tiling = take_tiling(problem, Side::queries, tile.queries, arena);
+                            bool only_long, Arena& arena) {
+  const rules::Tiling tiling = take_tiling(problem, Side::queries, tile.queries, arena, only_long);
   const i64 count = tiling.order.size();
   const bool has_semaphores = problem.deterministic || division.reduces_in_kernel;
   return {.statistics =
@@ -46,6 +56,8 @@ class BackwardPlanner {
  private:
   void take_schedule(const Division& division);
   void add_packing();
+  void add_long_sequences() const;
+  void add_short_sequences() const;
   void add_sums_of_scores() const;
   void add_prepare() const;
   void add_finish() const;
@@ -58,7 +70,15 @@ class BackwardPlanner {
     launches_.add(kernel, {.blocks = blocks, .threads = kSideThreads}, relocated(params));
   }
 
-  [[nodiscard]] bool recomputes() const { return call_.dbias.on() || !call_.dcaptured.empty(); }
+  [[nodiscard]] RowInputs row_inputs() const;
+  [[nodiscard]] bool has_short() const { return !short_kernels_.empty(); }
+  [[nodiscard]] bool has_long() const { return !has_short() || problem_.sequences.packed(); }
+  [[nodiscard]] bool sums_bias() const {
+    return has_short() && short_kernels_[0].pass.sums_bias != 0;
+  }
+  [[nodiscard]] bool recomputes() const {
+    return (call_.dbias.on() && !sums_bias()) || !call_.dcaptured.empty();
+  }
 
   [[nodiscard]] Rows rows_of(const View& per_row) const {
     return statistic(problem_, per_row).as_rows();
@@ -71,6 +91,7 @@ class BackwardPlanner {
   const Problem& problem_;
   LaunchList& launches_;
   BackwardKernel kernel_;
+  std::vector<sm80::ShortBackward> short_kernels_;
   Staging staging_;
   Arrays arrays_;
   Arrays split_arrays_;  ///< These are as `arrays_`, but dK and dV have a head for each head split.
@@ -88,7 +109,9 @@ BackwardPlanner::BackwardPlanner(const BackwardCall& call, LaunchList& launches)
       problem_(call.problem),
       launches_(launches),
       kernel_(choose_backward(problem_, launches)),
-      staging_(launches, kernel_.geometry().has_tma),
+      short_kernels_(
+          sm80::short_backward_kernels(problem_, launches.target, bias_takes_plain_sums(call))),
+      staging_(launches, kernel_.geometry().has_tma && !has_short()),
       arrays_{.q = staging_.input(per_query(problem_, call.q, problem_.dim)),
               .k = staging_.input(per_key(problem_, call.k, problem_.dim)),
               .v = staging_.input(per_key(problem_, call.v, problem_.v_dim)),
@@ -104,13 +127,16 @@ BackwardPlanner::BackwardPlanner(const BackwardCall& call, LaunchList& launches)
       unseen_(
           take_unseen_keys(problem_, arrays_.k, arrays_.v, served_, launches.gpu, launches.arena)) {
   Arena& arena = launches.arena;
-  const Division division = divide(kernel_, problem_, launches.gpu);
+  const Division division = has_long() ? divide(kernel_, problem_, launches.gpu) : Division{};
   take_schedule(division);
   params_.sequences = sequences_with(problem_, key_counts_);
-  params_.query_tiles = take_query_tiles(problem_, kernel_.geometry(), division, arena);
+  if (has_long())
+    params_.query_tiles =
+        take_query_tiles(problem_, kernel_.geometry(), division, has_short(), arena);
   params_.by_key = take_masks(problem_, Side::keys, arena);
   params_.unseen = unseen_.marks;
-  walks_queries_ = problem_.deterministic || division.reduces_in_kernel || recomputes();
+  walks_queries_ =
+      (problem_.deterministic && has_long()) || division.reduces_in_kernel || recomputes();
   if (walks_queries_ || key_counts_ != nullptr)
     params_.by_query = take_masks(problem_, Side::queries, arena);
   const auto per_row = [&](int floats) {
@@ -118,6 +144,7 @@ BackwardPlanner::BackwardPlanner(const BackwardCall& call, LaunchList& launches)
   };
   if (call.dsinks.on()) sink_terms_ = per_row(1);
   if (recomputes()) deltas_ = per_row(2);
+  params_.rows = row_inputs();
 }
 
 void BackwardPlanner::take_schedule(const Division& division) {
@@ -129,29 +156,54 @@ void BackwardPlanner::take_schedule(const Division& division) {
     split_arrays_.dv = take_padded(per_key(divided, {}, problem_.v_dim), arena);
   }
   params_ = {weighting_of(divided), static_cast<float>(problem_.scale), division.head_splits};
-  params_.schedule = {
-      take_balanced_tiling(divided, Side::keys, kernel_.geometry().keys, division.blocks, arena),
-      arena.take<int>(1)};
+  if (!has_long()) return;
+  params_.schedule = {take_balanced_tiling(divided, Side::keys, kernel_.geometry().keys,
+                                           division.blocks, arena, has_short()),
+                      arena.take<int>(1)};
   params_.schedule.tiling.order.set_head_interleave(division.head_interleave);
 }
 
 void BackwardPlanner::add_launches() {
   add_packing();
   params_.scores.function = tabulate(problem_, served_, launches_);
+  if (has_long()) add_long_sequences();
+  if (has_short()) add_short_sequences();
+  add_sums_of_scores();
+  if (call_.dsinks.on()) reduce(problem_, sink_terms_, call_.dsinks, launches_);
+  staging_.copy_outputs();
+}
+
+void BackwardPlanner::add_long_sequences() const {
   add_prepare();
   kernel_.add_to(launches_, problem_, split_arrays_, params_);
   if (!params_.query_tiles.reduces_in_kernel || !every_query_sees_a_key(problem_)) add_finish();
   if (params_.head_splits > 1) sum_head_splits();
-  add_sums_of_scores();
-  if (call_.dsinks.on()) reduce(problem_, sink_terms_, call_.dsinks, launches_);
-  staging_.copy_outputs();
+}
+
+/// They come second, as the sum of the head splits writes all rows of dK and dV.
+void BackwardPlanner::add_short_sequences() const {
+  CommonBackward params = params_;
+  params.group = problem_.group();
+  params.runs = sm80::runs_for(problem_, short_kernels_[0], launches_.gpu);
+  params.runs.served = served_;
+  const rules::Broadcast& dbias = call_.dbias;
+  if (dbias.batches > 1 && sums_bias()) params.runs.length = 1;
+  const int runs = ceil_div(problem_.sequences.count, params.runs.length);
+  const bool reduces = sums_bias() && runs > dbias.batches;
+  params.bias_sums = reduces ? take_floats({runs, problem_.queries, problem_.heads, problem_.keys},
+                                           launches_.arena)
+                             : dbias;
+  for (const sm80::ShortBackward& kernel : short_kernels_)
+    add_launch(kernel, arrays_, params, launches_);
+  if (reduces) reduce(problem_, params.bias_sums, dbias, launches_);
 }
 
 void BackwardPlanner::add_packing() {
   if (problem_.sequences.packed()) {
     pack_tiles({.sequences = problem_.sequences,
                 .lists = {params_.query_tiles.tiling, params_.schedule.tiling},
-                .served = served_},
+                .served = served_,
+                .surveys = has_short() ? take_surveys(problem_, launches_.arena) : nullptr},
                launches_);
   }
   // The marks go with mask_mod, or else with the lengths, or else with the bits that always exist.
@@ -169,25 +221,27 @@ void BackwardPlanner::add_sums_of_scores() const {
   if (!recomputes()) return;
   const RecomputationInputs inputs = {arrays_, params_.by_query, params_.scores.function, served_,
                                       rows_of(deltas_)};
-  if (call_.dbias.on()) plan_bias_gradient(call_, inputs, launches_);
+  if (call_.dbias.on() && !sums_bias()) plan_bias_gradient(call_, inputs, launches_);
   if (!call_.dcaptured.empty()) plan_captured_gradients(call_, inputs, launches_);
 }
 
+RowInputs BackwardPlanner::row_inputs() const {
+  return {.q = arrays_.q.as_input(),
+          .out = arrays_.out.as_rows(),
+          .dout = arrays_.dout.as_rows(),
+          .lse = rows_of(call_.lse),
+          .dlse = rows_of(call_.dlse),
+          .lse_rest = rows_of(call_.lse_rest),
+          .deltas = rows_of(deltas_),
+          .sink_terms = rows_of(sink_terms_),
+          .sinks = problem_.sinks,
+          .v_dim = problem_.v_dim,
+          .delta_scale = static_cast<float>(1 / problem_.dropout_gain)};
+}
+
 void BackwardPlanner::add_prepare() const {
-  const PrepareParams params = {.q = arrays_.q.as_input(),
-                                .out = arrays_.out.as_rows(),
-                                .dout = arrays_.dout.as_rows(),
-                                .lse = rows_of(call_.lse),
-                                .dlse = rows_of(call_.dlse),
-                                .lse_rest = rows_of(call_.lse_rest),
-                                .deltas = rows_of(deltas_),
-                                .sink_terms = rows_of(sink_terms_),
-                                .sinks = problem_.sinks,
-                                .query_tiles = params_.query_tiles,
-                                .sequences = problem_.sequences,
-                                .counter = params_.schedule.counter,
-                                .v_dim = problem_.v_dim,
-                                .delta_scale = static_cast<float>(1 / problem_.dropout_gain)};
+  const PrepareParams params = {params_.rows, params_.query_tiles, problem_.sequences,
+                                params_.schedule.counter};
   std::visit([&](const auto& kernel) { add_side(kernel, params); },
              choose_prepare(kernel_, problem_, launches_.target));
 }

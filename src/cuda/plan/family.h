@@ -5,6 +5,7 @@
 
 #include "cuda/prefill/kernel.h"
 #include "cuda/sm80/launch.h"
+#include "cuda/sm80/short_kernels.h"
 #include "cuda/sm90/launch.h"
 
 namespace ioattn::cuda {

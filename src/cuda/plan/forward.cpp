@@ -9,10 +9,11 @@
 namespace ioattn::cuda {
 namespace {
 
-Schedule take_schedule(const Problem& problem, const Geometry& geometry, LaunchList& launches) {
+Schedule take_schedule(const Problem& problem, const Geometry& geometry, bool only_long,
+                       LaunchList& launches) {
   const int blocks = launches.gpu.multiprocessors * geometry.resident;
-  const rules::Tiling tiling =
-      take_balanced_tiling(problem, Side::queries, geometry.queries, blocks, launches.arena);
+  const rules::Tiling tiling = take_balanced_tiling(problem, Side::queries, geometry.queries,
+                                                    blocks, launches.arena, only_long);
   // A counter has to be zeroed first, which only pays if there is something to balance.
   const bool dynamic =
       geometry.persistent && !has_equal_tiles(problem) && tiling.order.size() > blocks;
@@ -26,7 +27,11 @@ void plan_forward(const ForwardCall& call, LaunchList& launches) {
   Arena& arena = launches.arena;
   const ForwardKernel kernel = choose_forward(problem, launches);
   const Geometry geometry = kernel.geometry();
-  Staging staging(launches, geometry.has_tma);
+  const std::vector short_kernels = sm80::short_forward_kernels(problem, launches.target);
+  const bool packed = problem.sequences.packed();
+  const bool has_short = !short_kernels.empty();
+  const bool has_long = packed || !has_short;
+  Staging staging(launches, geometry.has_tma && !has_short);
   const Arrays arrays = {.q = staging.input(per_query(problem, call.q, problem.dim)),
                          .k = staging.input(per_key(problem, call.k, problem.dim)),
                          .v = staging.input(per_key(problem, call.v, problem.v_dim)),
@@ -39,7 +44,11 @@ void plan_forward(const ForwardCall& call, LaunchList& launches) {
   CommonForward params = {weighting_of(problem)};
   params.prescale = take_prescale(params.scores);
   params.sequences = sequences_with(problem, key_counts);
-  params.schedule = take_schedule(problem, geometry, launches);
+  if (has_long) params.schedule = take_schedule(problem, geometry, has_short, launches);
+  if (has_short) {
+    params.runs = sm80::runs_for(problem, short_kernels.front(), launches.gpu);
+    params.runs.served = served;
+  }
   params.masks = take_masks(problem, Side::queries, arena);
   params.unseen = unseen.marks;
   params.sinks = problem.sinks;
@@ -49,15 +58,18 @@ void plan_forward(const ForwardCall& call, LaunchList& launches) {
 
   // Each of the next three kernels also zeroes the counter.
   int* counter = params.schedule.counter;
-  const bool packed = problem.sequences.packed();
-  if (packed) pack_tiles({problem.sequences, {params.schedule.tiling}, counter, served}, launches);
+  if (packed) {
+    Survey* surveys = has_short ? take_surveys(problem, arena) : nullptr;
+    pack_tiles({problem.sequences, {params.schedule.tiling}, counter, served, surveys}, launches);
+  }
   const bool classifies = problem.mask_mod != nullptr;
   const bool packs_mask = pack_mask(
       {params.masks.dense, key_counts, counter, classifies ? UnseenKeyParams{} : unseen}, launches);
   params.masks.function = classify(problem, Side::queries, served, {unseen, counter}, launches);
   if (counter != nullptr && !packed && !packs_mask && !classifies) launches.add_zeroing(counter);
   params.scores.function = tabulate(problem, served, launches);
-  kernel.add_to(launches, problem, arrays, params);
+  if (has_long) kernel.add_to(launches, problem, arrays, params);
+  for (const sm80::ShortForward& own : short_kernels) add_launch(own, arrays, params, launches);
   staging.copy_outputs();
 }
 

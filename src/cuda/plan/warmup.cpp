@@ -7,7 +7,7 @@
 namespace ioattn::cuda {
 namespace {
 
-constexpr int kShortCall = 32;      // This is too long for the decoding kernels.
+constexpr int kShortCall = 96;      // This is too long for the decoding and short kernels.
 constexpr int kLongCall = 1 << 20;  // No tile table changes beyond this length.
 
 /// Returns an address for a tensor. Planning looks at addresses and strides, and never at elements.
@@ -52,6 +52,7 @@ class Representatives {
                   .v_dim = model.v_dim.value_or(model.dim),
                   .sequences = {.count = 1, .queries = kShortCall, .keys = kShortCall}}} {
     vary_shapes();
+    add_short_sequences();
     vary_options(model);
     vary_functions(functions);
   }
@@ -77,6 +78,21 @@ class Representatives {
         [](Problem& p) { p.sequences.positions = rules::Positions::of(false, -1, -1, 0); });
   }
 
+  /// They have a tile for each power of two. Packing and grouped heads each have their own form.
+  void add_short_sequences() {
+    for (const int heads : {1, 2}) {
+      Problem plain = problems.front();
+      plain.heads = heads;
+      for (int length = kWarpRows; length <= kLongestShort; length *= 2) {
+        Problem& p = problems.emplace_back(plain);
+        p.queries = p.keys = p.sequences.queries = p.sequences.keys = length;
+      }
+      rules::Sequences& packed = problems.emplace_back(plain).sequences;
+      packed.query_offsets = packed.key_offsets = {somewhere()};
+      packed.count = kShortCall;
+    }
+  }
+
   void vary_options(const Model& model) {
     const auto bias = [&](i64 row_stride) {
       return [=, is_float32 = model.bias == DType::float32](Problem& p) {
@@ -90,6 +106,7 @@ class Representatives {
     vary(model.block_mask, [](Problem& p) { p.block_mask = stand_in_blocks(); });
     // The number of keys decides whether a bias's rows are aligned, so both cases are warmed.
     vary(model.bias.has_value(), bias(kLongCall), bias(kLongCall + 1));
+    vary(model.bias.has_value(), [](Problem& p) { p.changes.bias.batch_stride = kLongCall; });
     vary(model.alibi, [](Problem& p) { p.changes.slopes = stand_in(0); });
     vary(model.softcap, [](Problem& p) { p.changes.softcap = 1; });
     vary(model.sinks, [](Problem& p) { p.sinks = stand_in(0); });
@@ -145,7 +162,14 @@ void for_each_call(const Model& model, const ModelFunctions& functions, const Pr
   visit(MergeCall{.problem = problem, .parts = {{}}, .backward = true});
   BackwardCall backward = {problem, x, x, x, x, x, x, {}, x, x, x};
   visit(backward);
-  // A gradient that sums over the queries needs every kernel that another does.
+  // Among long sequences, a gradient that sums over the queries needs every kernel that another
+  // does. Short ones have a kernel of their own for one that has every score.
+  if (problem.changes.bias.on() && problem.queries <= kLongestShort) {
+    backward.dbias = stand_in(problem.keys, problem.changes.bias.is_float32);
+    backward.dbias.rows = problem.queries;
+    backward.dbias.columns = problem.keys;
+    visit(backward);
+  }
   if (problem.changes.bias.on()) backward.dbias = stand_in(0, problem.changes.bias.is_float32);
   for (const bool is_float32 : {false, true}) {
     if (problem.sinks.on()) backward.dsinks = stand_in(0, is_float32);

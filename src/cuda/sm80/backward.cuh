@@ -26,7 +26,7 @@
 namespace ioattn::cuda::sm80 {
 
 template <KernelTraits kTraits, Method kMethod, BackwardTile kTile, bool kOrdered>
-class BackwardBlock : BackwardLoader<kTraits, kTile, kOrdered> {
+class BackwardBlock : protected BackwardLoader<kTraits, kTile, kOrdered> {
  public:
   IOATTN_DEVICE explicit BackwardBlock(const BackwardParams& p) : Loader(p), p_(p) {
     if constexpr (kOn.dropout != 0) seed_ = uniform_key(p.dropout);
@@ -59,10 +59,10 @@ class BackwardBlock : BackwardLoader<kTraits, kTile, kOrdered> {
             dv[band].restore(dv_[band]);
           });
         });
-    store_gradients();
+    store_gradients(gain_of(shared().work.sequence));
   }
 
- private:
+ protected:
   using Loader = BackwardLoader<kTraits, kTile, kOrdered>;
   using Loader::shared;
   using Loader::work;
@@ -75,6 +75,7 @@ class BackwardBlock : BackwardLoader<kTraits, kTile, kOrdered> {
   static_assert(!kSliced || kTile.stages == 1);
   using Mma = WarpMma<kElement, kMethod, true>;
   using Scores = Accumulator<kQueries>[kBands];
+  using Dq = Accumulator<kTile.dq_columns()>[kTile.dq_bands()];
 
   // These give the warp's first key, query and column within the tiles.
   [[nodiscard]] IOATTN_DEVICE int key() const {
@@ -98,7 +99,10 @@ class BackwardBlock : BackwardLoader<kTraits, kTile, kOrdered> {
     const bool busy = kSliced || sees_any(step);
     if constexpr (!kSliced) finish_copies();
     if (kTile.stages == 2 && next.tile >= 0) Loader::load_step(next, stage_ ^ 1);
-    differentiate(step, busy);
+    differentiate(
+        step, busy, GlobalBias{},
+        [&] { return p_.query_tiles.lse_rests + i64{Loader::index_of(step)} * kTile.queries; },
+        [](Scores&) {});
     ptx::sync_block();
     if (busy) add_dv_and_dk();
     if (kTile.stages == 1 && !kSliced) {
@@ -110,20 +114,23 @@ class BackwardBlock : BackwardLoader<kTraits, kTile, kOrdered> {
     return next;
   }
 
-  /// Leaves P and dS in the exchange.
-  IOATTN_DEVICE void differentiate(const Step& step, bool busy) {
+  /// Leaves P and dS in the exchange, and passes dS to use(). ScoreGradient describes rests().
+  template <class Bias, class Rests, class Use>
+  IOATTN_DEVICE void differentiate(const Step& step, bool busy, const Bias& bias, Rests rests,
+                                   Use use) {
     Scores scores = {};
     Scores dp = {};
     if constexpr (kSliced) {
       multiply_slices(step, scores, dp);
-      weigh(step, scores, dp, [] {});
+      weigh(step, scores, dp, bias, rests, [] {});
     } else if (busy) {
       multiply<kTraits.dim>(scores, shared().k, shared().q[stage_]);
-      weigh(step, scores, dp,
+      weigh(step, scores, dp, bias, rests,
             [&] { multiply<kTraits.v_dim>(dp, shared().v, shared().dout[stage_]); });
     }
     shared().exchange.rows(key(), query()).write(scores);
     shared().exchange.rows(key(), kTile.queries + query()).write(dp);
+    use(dp);
   }
 
   template <int kDim>
@@ -147,8 +154,9 @@ class BackwardBlock : BackwardLoader<kTraits, kTile, kOrdered> {
   }
 
   /// dP comes as late as it can, so that its MMA runs under the exponentials.
-  template <class MultiplyDp>
-  IOATTN_DEVICE void weigh(const Step& step, Scores& scores, Scores& dp, MultiplyDp multiply_dp) {
+  template <class Bias, class Rests, class MultiplyDp>
+  IOATTN_DEVICE void weigh(const Step& step, Scores& scores, Scores& dp, const Bias& bias,
+                           Rests rests, MultiplyDp multiply_dp) {
     const auto& statistics = shared().statistics[stage_];
     const ScoreGradient<kTraits, kQueries, kTile.queries> gradient = {statistics, query()};
     const rules::Span queries = {step.tile * kTile.queries + query(),
@@ -166,8 +174,8 @@ class BackwardBlock : BackwardLoader<kTraits, kTile, kOrdered> {
     for_each_band<kBands>([&](int band) {
       const auto hook = score_hook<kTraits>(p_, tile(band));
       if constexpr (kOn.dropout != 0) kept[band].draw(p_.dropout, seed_, tile(band));
-      gradient.apply(hook, GlobalBias{}, scores[band], dp[band], kept[band], [] {});
-      gradient.subtract_lse(scores[band], p_, huge, [&] { return Loader::index_of(step); });
+      gradient.apply(hook, bias, scores[band], dp[band], kept[band], [] {});
+      gradient.subtract_lse(scores[band], p_, huge, rests);
     });
     if (ptx::any_lane(masks != 0)) {
       for_each_band<kBands>([&](int band) {
@@ -188,15 +196,24 @@ class BackwardBlock : BackwardLoader<kTraits, kTile, kOrdered> {
                                      shared().q[stage_].columns(column()));
   }
 
+  // These give the warp's first row and column within the tile of dQ.
+  [[nodiscard]] IOATTN_DEVICE int dq_row() const {
+    return warp_ / (kTile.width / kTile.dq_columns()) * kTile.dq_bands() * kWarpRows;
+  }
+  [[nodiscard]] IOATTN_DEVICE int dq_column() const {
+    return warp_ % (kTile.width / kTile.dq_columns()) * kTile.dq_columns();
+  }
+
+  IOATTN_DEVICE void multiply_dq(Dq& dq) const {
+    Mma::template add<kTile.keys>(dq, shared().exchange.columns(kTile.queries + dq_row()),
+                                  shared().k.columns(dq_column()));
+  }
+
   IOATTN_DEVICE void add_dq(const Step& step) {
-    constexpr int kAcross = kTile.width / kTile.dq_columns();
-    const int row = warp_ / kAcross * kTile.dq_bands() * kWarpRows;
-    const int column = warp_ % kAcross * kTile.dq_columns();
-    const int first_column = Loader::slice() * kTile.width + column;
+    const int first_column = Loader::slice() * kTile.width + dq_column();
     if (kTraits.dim < kTile.slices(kTraits) * kTile.width && first_column >= kTraits.dim) return;
-    Accumulator<kTile.dq_columns()> dq[kTile.dq_bands()] = {};
-    Mma::template add<kTile.keys>(dq, shared().exchange.columns(kTile.queries + row),
-                                  shared().k.columns(column));
+    Dq dq = {};
+    multiply_dq(dq);
 
     // The semaphore holds the number of the last key tile that has added, plus 1.
     const int index = Loader::index_of(step);
@@ -205,15 +222,20 @@ class BackwardBlock : BackwardLoader<kTraits, kTile, kOrdered> {
     const int predecessor = kOrdered ? Loader::predecessor(step) : 0;
     if constexpr (kOrdered) semaphore.wait_for(predecessor + 1);
     for_each_band<kTile.dq_bands()>([&](int band) {
-      add_atomically(dq[band], dq_accum<kTile.queries, kTile.slices(kTraits) * kTile.width>(
-                                   p_.query_tiles, index, row + band * kWarpRows, first_column));
+      add_atomically(dq[band],
+                     dq_accum<kTile.queries, kTile.slices(kTraits) * kTile.width>(
+                         p_.query_tiles, index, dq_row() + band * kWarpRows, first_column));
     });
     if constexpr (kOrdered) semaphore.advance(work().tile - predecessor);
   }
 
-  IOATTN_DEVICE void store_gradients() {
-    float gain = kOn.dropout != 0 ? p_.dropout_gain : 1;
-    if (shared().work.sequence.faulty()) gain = ptx::nan();
+  /// Returns the factor that all of a sequence's gradients still lack.
+  [[nodiscard]] IOATTN_DEVICE float gain_of(const rules::Sequence& sequence) const {
+    if (sequence.faulty()) return ptx::nan();
+    return kOn.dropout != 0 ? p_.dropout_gain : 1;
+  }
+
+  IOATTN_DEVICE void store_gradients(float gain) {
     for_each_band<kBands>([&](int band) {
       dv_[band].scale_rows({gain, gain});
       dk_[band].scale_rows({p_.scale * gain, p_.scale * gain});

@@ -53,6 +53,17 @@ class BackwardLoader {
   }
 
   static IOATTN_DEVICE Shared& shared() { return ptx::shared_memory<Shared>(); }
+
+  /// The whole block takes a work tile that each thread knows.
+  IOATTN_DEVICE void set_work_tile(const BackwardWorkTile& work) {
+    work_ = work;
+    if constexpr (ptx::kCodePath < 80) {
+      ptx::sync_block();
+      if (threadIdx.x == 0) shared().work = work;
+      ptx::sync_block();
+    }
+  }
+
   /// Turing's copies pass through registers, which leaves none for the work tile.
   [[nodiscard]] IOATTN_DEVICE const BackwardWorkTile& work() const {
     return ptx::kCodePath < 80 ? shared().work : work_;
@@ -124,7 +135,7 @@ class BackwardLoader {
       start_copy(to + byte, reinterpret_cast<const char*>(&statistics) + byte, true);
   }
 
- private:
+ protected:
   static constexpr int kSlices = kTile.slices(kTraits);
   // What a tile holds past these reaches only columns that are never stored.
   static constexpr int kDim = min(kTraits.dim, kTile.width);

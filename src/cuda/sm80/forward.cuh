@@ -57,7 +57,7 @@ class ForwardBlock {
     store_results();
   }
 
- private:
+ protected:
   static constexpr Element kElement = kTraits.element;
   static constexpr Features kOn = kTraits.features;
   static constexpr int kBands = kTile.bands;
@@ -104,10 +104,7 @@ class ForwardBlock {
 
   IOATTN_DEVICE void attend(rules::Visited step, rules::Visited next) {
     finish_copies();
-    shared_.v.template load<kColumns>(
-        keys(p_.v, step).template from_column<kElement>(first_column()),
-        marks_of<kOn, kTile.keys>(p_.unseen, work_.sequence, work_.head / p_.group,
-                                  step.tile * kTile.keys));
+    load_values(step);
     if (kSliced || sees_any(step)) {
       Scores scores[kBands] = {};
       multiply_keys(scores, step);
@@ -117,6 +114,13 @@ class ForwardBlock {
     } else {
       load_keys(next);
     }
+  }
+
+  IOATTN_DEVICE void load_values(rules::Visited step) {
+    shared_.v.template load<kColumns>(
+        keys(p_.v, step).template from_column<kElement>(first_column()),
+        marks_of<kOn, kTile.keys>(p_.unseen, work_.sequence, work_.head / p_.group,
+                                  step.tile * kTile.keys));
   }
 
   IOATTN_DEVICE void multiply_keys(Scores (&scores)[kBands], rules::Visited step) {
@@ -135,7 +139,8 @@ class ForwardBlock {
     if (next.tile >= 0) shared_.k.template load<kTraits.dim>(keys(p_.k, next));
   }
 
-  IOATTN_DEVICE void weigh(Scores (&scores)[kBands], rules::Visited step) {
+  template <class Bias = GlobalBias>
+  IOATTN_DEVICE void weigh(Scores (&scores)[kBands], rules::Visited step, const Bias& bias = {}) {
     const rules::Span keys = rules::tile_span(step.tile, kTile.keys);
     const bool regular =
         p_.prescale == 1 && work_.sequence.visibility.sees_all(warp_queries(), keys);
@@ -145,7 +150,7 @@ class ForwardBlock {
       return WarpTile<false>{work_.sequence, work_.head, query, keys.begin};
     };
     const auto hook = [&](int band) { return score_hook<kTraits>(p_, tile(band)); };
-    for_each_band<kBands>([&](int band) { hook(band).apply(scores[band]); });
+    for_each_band<kBands>([&](int band) { hook(band).apply(scores[band], bias); });
     if (ptx::any_lane(masks != 0)) {
       for_each_band<kBands>([&](int band) {
         if (p_.prescale != 1) scores[band].scale_rows({p_.prescale, p_.prescale});

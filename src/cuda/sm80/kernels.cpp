@@ -13,7 +13,7 @@ KernelSource instance(const Build& build, const std::string& function, const cha
                         .template_arguments = template_arguments_of(build) + more_arguments,
                         .params = params,
                         .threads = threads,
-                        .takes_all_registers = true,
+                        .resident = 1,
                         .architecture = build.architecture,
                         .definitions = definitions_of(build.traits)});
 }

@@ -3,10 +3,6 @@
 namespace ioattn::cuda::sm80 {
 namespace {
 
-Matrix matrix(const Array& tensor) {
-  return {.rows = tensor.as_rows(), .row_bytes = tensor.columns * tensor.element_bytes};
-}
-
 /// A forward or a backward kernel has a block for each slice of each tile.
 template <class Kernel>
 Launch shape_of(const Kernel& kernel, const Schedule& schedule) {
@@ -18,6 +14,10 @@ Launch shape_of(const Kernel& kernel, const Schedule& schedule) {
 }
 
 }  // namespace
+
+Matrix matrix(const Array& tensor) {
+  return {.rows = tensor.as_rows(), .row_bytes = tensor.columns * tensor.element_bytes};
+}
 
 void add_launch(const ForwardKernel& kernel, const Problem& /*problem*/, const Arrays& arrays,
                 const CommonForward& common, LaunchList& launches) {

@@ -5,6 +5,8 @@
 
 namespace ioattn::cuda::sm80 {
 
+Matrix matrix(const Array& tensor);
+
 void add_launch(const ForwardKernel& kernel, const Problem& problem, const Arrays& arrays,
                 const CommonForward& common, LaunchList& launches);
 void add_launch(const BackwardKernel& kernel, const Problem& problem, const Arrays& arrays,

@@ -66,6 +66,21 @@ struct BackwardTile {
            tile_bytes(element, keys, 2 * queries) + stages * statistics_bytes(element, queries) +
            kWorkTileBytes;
   }
+
+  /// The kernel for short sequences also holds O, and the rests of the LSEs.
+  [[nodiscard]] IOATTN_RULE int short_shared_bytes(Element element) const {
+    return shared_bytes(element) + tile_bytes(element, queries, width) +
+           round_up(4 * queries, kPanelBytes);
+  }
+};
+
+/// Configures a kernel for short sequences. A loop that it lacks costs no registers.
+struct ShortPass {
+  int has_runs;    ///< A block takes several sequences, which may be packed.
+  int keeps_bias;  ///< A run's sequences share the bias, which stays in registers.
+  // Only the backward kernel has the rest.
+  int grouped;  ///< A KV head has several query heads.
+  int sums_bias;
 };
 
 /// The kernel for the bias's gradient works on square tiles.
@@ -93,6 +108,7 @@ struct ForwardParams : CommonForward {
 
 struct BackwardParams : CommonBackward {
   Matrix q, k, v, dout, dk, dv;
+  Matrix out, dq;  ///< Only the kernel for short sequences has them.
 };
 
 struct BiasGradientParams : CommonBiasGradient {

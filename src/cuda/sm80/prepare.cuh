@@ -21,16 +21,9 @@ IOATTN_DEVICE void prepare(const PrepareParams& p) {
     WarpMma<kElement, kMethod, true>::template add_slices<kWidth>(
         block, Streamed{out, region(p.out), first % kQueries},
         Streamed{dout, region(p.dout), first % kQueries});
-
-    // The dots lie on the block's diagonal. Lane i fetches that of row i.
-    const int row = ptx::lane() % kWarpRows;
-    float dot = 0;
-    IOATTN_UNROLL for (int c = 0; c < 4; ++c) {
-      const float x = ptx::shuffle(block[0].at(c / 2, c), row % 8 * 4 + row % 8 / 2);
-      if (c == row / 8 * 2 + row % 2) dot = x;
-    }
-    return RowDot{
-        .given = first < kQueries && ptx::lane() < kWarpRows, .row = first + row, .dot = dot};
+    return RowDot{.given = first < kQueries && ptx::lane() < kWarpRows,
+                  .row = first + ptx::lane() % kWarpRows,
+                  .dot = diagonal_of(block[0])};
   });
 }
 

@@ -83,6 +83,16 @@ class alignas(kPanelBytes) SharedTile {
                         [](char* own, char* far, bool exists) { start_copy(own, far, exists); });
   }
 
+  /// A warp zeroes those of the 16 rows from `first` on that have a bit in `marks`.
+  IOATTN_DEVICE void clear_rows(int first, u32 marks) {
+    IOATTN_NO_UNROLL for (int row = ptx::lane() / kPanelVecs; row < kWarpRows; row += 4) {
+      IOATTN_NO_UNROLL for (int byte = ptx::lane() % kPanelVecs * Vec16B::kBytes;
+                            byte < kColumns * kBytes; byte += kPanelBytes) {
+        if ((marks >> row & 1) != 0) Vec16B{}.store(rows(first).at(row, byte / kBytes, 0, 0));
+      }
+    }
+  }
+
   IOATTN_DEVICE void store(const Region& to) {
     for_each_vec<kColumns>(to, [](char* own, char* far, bool exists) {
       const Vec16B vec = *reinterpret_cast<const Vec16B*>(own);
@@ -118,7 +128,8 @@ class alignas(kPanelBytes) SharedTile {
     IOATTN_UNROLL for (int down = 0; down < kRows; down += kRowsAtOnce) {
       IOATTN_UNROLL for (int first = 0; first < kUsed * kBytes; first += kPanelBytes) {
         const bool exists = row < region.rows - down && byte < region.row_bytes - first;
-        visit(rows().at(row, byte / kBytes, down, first / kBytes), far + first, exists);
+        visit(rows().at(row + down % 8, byte / kBytes, down / 8 * 8, first / kBytes), far + first,
+              exists);
       }
       far += kRowsAtOnce * region.row_stride;
     }

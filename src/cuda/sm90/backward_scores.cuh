@@ -73,8 +73,10 @@ class StepScores {
     const QueryMetadata& meta = shared_.stage_metadata[stage];
     const bool masked = ptx::any_lane(masks_ != 0);
     const bool huge = ptx::any_lane(huge_ != 0);
-    const auto index = [&] { return meta.dq.index; };
-    gradient_of(stage).subtract_lse(scores, p_, huge, index, kEarlyLses ? lses_ : nullptr);
+    const auto rests = [&] {
+      return p_.query_tiles.lse_rests + i64{meta.dq.index} * kTile.queries;
+    };
+    gradient_of(stage).subtract_lse(scores, p_, huge, rests, kEarlyLses ? lses_ : nullptr);
     if (!masked) return;
     if constexpr (kOn.mask_mod != 0) {
       hook.mask(scores, visible_);

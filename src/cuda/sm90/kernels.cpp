@@ -11,7 +11,7 @@ KernelSource instance(const std::string& folder, const KernelTraits& traits,
                                        .template_arguments = to_source(traits) + more_arguments,
                                        .params = params,
                                        .threads = threads,
-                                       .takes_all_registers = true,
+                                       .resident = 1,
                                        .architecture = Architecture::of(kHopper),
                                        .definitions = definitions_of(traits)});
   // The suffix enables the instructions that only this architecture has.

@@ -55,7 +55,7 @@ TEST(TileTable, UtilitiesCompileCleanly) {
     for (const int bytes : {1, 2, 4}) kernels.insert({Utility::copy, architecture, bytes});
     for (const Utility utility :
          {Utility::dropout_mask, Utility::summarize, Utility::weigh_strips, Utility::order_strips,
-          Utility::pack_tiles, Utility::pack_mask, Utility::upload}) {
+          Utility::survey_offsets, Utility::pack_tiles, Utility::pack_mask, Utility::upload}) {
       kernels.insert({utility, architecture});
     }
     for (const Utility utility : {Utility::reduce, Utility::merge, Utility::merge_backward}) {
