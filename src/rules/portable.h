@@ -90,4 +90,6 @@ IOATTN_FUNCTION auto exponential(std::floating_point auto x) { return std::exp(x
 IOATTN_FUNCTION auto logarithm(std::floating_point auto x) { return std::log(x); }
 #endif
 
+IOATTN_FUNCTION int lowest_bit(u32 x) { return highest_bit(x & (0 - x)); }
+
 }  // namespace ioattn

@@ -114,6 +114,9 @@ struct Sequences {
   /// keys are all padding.
   [[nodiscard]] IOATTN_RULE int size() const { return packed() ? count + 2 : count; }
 
+  /// Returns how many sequences share the rows of one batch entry, which is at least 1.
+  [[nodiscard]] IOATTN_RULE int per_entry() const { return packed() ? max(count, 1) : 1; }
+
   [[nodiscard]] IOATTN_RULE bool covered(int query_count, int key_count) const {
     return query_count <= covered_queries && key_count <= covered_keys;
   }

@@ -22,6 +22,7 @@ struct Tiling {
   bool of_keys = false;
   PackedTile* packed = nullptr;
   bool batch_inside = false;  ///< A head's sequences are adjacent, not a sequence's heads.
+  int first_head = 0;         ///< The order leaves out so many of the whole batch's heads.
 
   struct Place {
     Sequence sequence;
@@ -34,6 +35,17 @@ struct Tiling {
     return ceil_div(of_keys ? sequence.key_rows : sequence.visibility.queries, tile_size);
   }
 
+  /// Keeps `some` of the whole batch's heads.
+  [[nodiscard]] IOATTN_RULE Tiling with_heads(Span some) const {
+    Tiling part = *this;
+    part.order = {some.size(), order.tiles, min(order.interleaved, some.size()),
+                  min(order.head_interleave, some.size())};
+    if (packed != nullptr) part.heads = some.size();
+    part.batch_inside = batch_inside && some.size() == order.heads;
+    part.first_head = some.begin;
+    return part;
+  }
+
   /// Numbers in use come before all others. Each head's first `heavy` ranks lead.
   [[nodiscard]] IOATTN_FUNCTION Place at(const Sequences& sequences, int index,
                                          int heavy = 0) const {
@@ -41,8 +53,8 @@ struct Tiling {
     if (packed == nullptr) {
       const auto [head, rank] = order.at(index, heavy);
       const int inside = batch_inside ? sequences.count : heads;
-      const int outer = head / inside;
-      const int inner = head % inside;
+      const int outer = (first_head + head) / inside;
+      const int inner = (first_head + head) % inside;
       return {.sequence = sequences.batch_entry(batch_inside ? inner : outer),
               .head = batch_inside ? outer : inner,
               .rank = rank};
@@ -53,7 +65,7 @@ struct Tiling {
                               min(order.head_interleave, heads)};
     const auto [head, rank] = within.at(index - entry.first * heads);
     return {.sequence = entry.sequence,
-            .head = head,
+            .head = first_head + head,
             .rank = rank,
             .first_of_queries = entry.first_of_queries};
   }

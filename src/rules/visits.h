@@ -76,8 +76,9 @@ class SparseTiles {
 
   [[nodiscard]] IOATTN_RULE Word over_rows(int number) const {
     const int top = kRows < kCell ? row_ * kRows / kCell : row_ * kRowCells;
-    Word x = read_(top, number);
-    IOATTN_UNROLL for (int i = 1; i < kRowCells; ++i) {
+    Word x = {{.any = 0, .all = ~0U}};
+    // Copies of the read would crowd the mainloop out of a GPU's instruction cache.
+    IOATTN_NO_UNROLL for (int i = 0; i < kRowCells; ++i) {
       const Word below = read_(top + i, number);
       x = {{x.cells.any | below.cells.any, x.cells.all & below.cells.all},
            max(x.previous, below.previous)};

@@ -92,9 +92,10 @@ def test_workspace_is_linear_in_length(device, deterministic):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("length", [4096, 65_536])
-def test_peak_memory_is_a_few_tensors(length):
-    inputs = random_inputs(Shape(1, length, length), "cuda")
+@pytest.mark.parametrize(("length", "heads"), [(4096, 32), (65_536, 2)])
+def test_peak_memory_is_a_few_tensors(length, heads):
+    """These fill the GPU. A smaller call may take a fixed amount more, for its splits."""
+    inputs = random_inputs(Shape(1, length, length, heads), "cuda")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run(inputs, causal=True)

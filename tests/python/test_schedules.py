@@ -124,9 +124,11 @@ def test_graph_of_calls_that_draw_their_jobs(dim):
         assert_identical(results, expected)
 
 
-def test_a_sequences_bits_do_not_depend_on_the_number_of_groups():
-    inputs = random_inputs(MANY_JOBS, "cuda")
-    alone = run(inputs.map(lambda tensor: tensor[:1]))
+@pytest.mark.parametrize("dim", [64, 72, 128])
+@pytest.mark.parametrize("length", [150, 400, 1024])
+def test_a_sequences_bits_do_not_depend_on_the_number_of_groups(length, dim):
+    inputs = random_inputs(MANY_JOBS._replace(queries=length, keys=length, dim=dim), "cuda")
+    alone = check(inputs.map(lambda tensor: tensor[:1]))
     together = run(inputs)
     assert_identical(alone[:2], (together.out[:1], together.lse[:1]))
 

@@ -74,6 +74,19 @@ def test_a_learned_bias_under_a_mask(tile, batch):
         assert_identical(check(inputs, **options), run(inputs, **options))
 
 
+@pytest.mark.parametrize("batch", [7, 3001])
+def test_a_learned_bias_with_dropout_and_padding(batch):
+    """Without a softcap, the kernel sums the gradient itself."""
+    inputs, options = case("padded-dropout-bias-alibi", Shape(batch, 30, 27, 3, dim=32), DEVICE)
+    check(inputs, **options)
+
+
+def test_a_few_large_groups():
+    """Only the forward pass takes a short kernel, and dropout must agree between the two."""
+    inputs, options = case("dropout", Shape(2, 49, 60, 24, 1), DEVICE)
+    check(inputs, causal=True, **options)
+
+
 @each_tile
 def test_functions(tile):
     shape = shapes(tile)[1 if tile > 16 else 0]
@@ -95,7 +108,10 @@ def test_what_nothing_sees_may_hold_nan(tile, kv_heads):
 
 
 def packed_lengths(count, seed=0):
-    """Most are short, with every edge of a tile among them. A few are empty or long."""
+    """Most are short, with every edge of a tile among them. A few are empty or long.
+
+    The short kernels take packed sequences only if those have some 2048 heads in all.
+    """
     draw = random.Random(seed)
     lengths = [0, 1, 16, 17, 32, 33, 64, 65, 300, *(draw.randint(0, 40) for _ in range(count - 9))]
     draw.shuffle(lengths)
@@ -115,14 +131,14 @@ def packed_inputs(queries, keys, dtype=torch.bfloat16, **others):
 )
 @pytest.mark.parametrize("count", [32, 95])
 def test_packed_sequences(count, dtype, dim, kv_heads):
-    queries = packed_lengths(count)
-    for keys in (queries, packed_lengths(count, seed=1)):
+    queries, others = ([*packed_lengths(count, seed), *[1, 0] * 256] for seed in (0, 1))
+    for keys in (queries, others):
         inputs, options = packed_inputs(queries, keys, dtype, heads=4, kv_heads=kv_heads, dim=dim)
         check(inputs, causal=True, **options)
 
 
 def test_packed_sequences_with_all_options():
-    inputs, options = case(EVERYTHING[1], Shape(40, 70, 80, 4, 2), DEVICE, block_size=16)
+    inputs, options = case(EVERYTHING[1], Shape(96, 20, 70, 40, 20, 16), DEVICE, block_size=16)
     check(inputs, causal=True, deterministic=True, **options)
 
 
@@ -141,7 +157,7 @@ def test_very_many_packed_sequences():
 def test_sequences_before_a_bad_offset_are_served(bad, monkeypatch):
     monkeypatch.delenv("IOATTN_CHECK", raising=False)
     lengths = packed_lengths(95)
-    inputs, options = packed_inputs(lengths, lengths)
+    inputs, options = packed_inputs(lengths, lengths, heads=32)
     expected = run(inputs, deterministic=True, **options)
     served = slice(2, 2 + sum(lengths[: max(bad - 1, 0)]))
     options["cu_seqlens_q"][bad] = -1

@@ -8,16 +8,13 @@
 namespace ioattn::cuda {
 
 template <Element kElement, int kQueries, int kWidth>
-IOATTN_DEVICE void finish(const FinishParams& p) {
-  const int index = static_cast<int>(blockIdx.x);
-  const rules::Tiling::Place place = p.query_tiles.tiling.at(p.sequences, index);
-  if (place.rank < 0) return;
+IOATTN_DEVICE void finish_tile(const FinishParams& p, const rules::Tiling::Place& place,
+                               int index) {
   // The in-kernel reduction has written every tile but those that see no key, whose accumulator
   // nothing has zeroed.
   const bool reduces_in_kernel = p.query_tiles.reduces_in_kernel;
   if (reduces_in_kernel && *p.query_tiles.semaphore_of(index, 0) != 0) return;
   const float scale = place.sequence.faulty() ? ptx::nan() : p.scale;
-  const DqUnit* units = dq_accum<kQueries, kWidth>(p.query_tiles, index);
 
   // The sums of four adjacent lanes are 8 columns of two rows. A thread takes them all, and eight
   // threads take adjacent units, so that they write adjacent bytes.
@@ -31,12 +28,13 @@ IOATTN_DEVICE void finish(const FinishParams& p) {
     const int quad = static_cast<int>(i / 8 % 8);
     const int column = static_cast<int>(unit % kBandUnits) * DqUnit::kColumns;
     if (column >= p.dim) continue;
+    const int top = static_cast<int>(unit / kBandUnits) * kWarpRows;
+    const DqUnit& own = *dq_accum<kQueries>(p.query_tiles, index, top, column);
     float rows[2][DqUnit::kColumns];
     IOATTN_UNROLL for (int four = 0; four < 4; ++four) {
       constexpr bool kByLane = DqUnit::kAddsVectors;
       const float* from =
-          &units[unit]
-               .values[kByLane ? DqUnit::place(4 * quad + four, 0) : DqUnit::place(4 * quad, four)];
+          &own.values[kByLane ? DqUnit::place(4 * quad + four, 0) : DqUnit::place(4 * quad, four)];
       const ptx::Float4 sums =
           reduces_in_kernel ? ptx::Float4{} : *reinterpret_cast<const ptx::Float4*>(from);
       IOATTN_UNROLL for (int j = 0; j < 4; ++j) {
@@ -45,7 +43,7 @@ IOATTN_DEVICE void finish(const FinishParams& p) {
         rows[value / 2][2 * lane + value % 2] = sums.values[j] * scale;
       }
     }
-    const int row = place.rank * kQueries + static_cast<int>(unit / kBandUnits) * kWarpRows + quad;
+    const int row = place.rank * kQueries + top + quad;
     IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
       if (row + 8 * r >= place.sequence.visibility.queries) break;
       char* to = p.dq.at(place.sequence, row + 8 * r, place.head);
@@ -54,6 +52,13 @@ IOATTN_DEVICE void finish(const FinishParams& p) {
       }
     }
   }
+}
+
+template <Element kElement, int kQueries, int kWidth>
+IOATTN_DEVICE void finish(const FinishParams& p) {
+  for_each_query_tile(p.query_tiles, p.sequences, blockIdx.x, [&](const auto& place, int index) {
+    finish_tile<kElement, kQueries, kWidth>(p, place, index);
+  });
 }
 
 }  // namespace ioattn::cuda

@@ -21,17 +21,23 @@ struct alignas(16) DqUnit {
   }
 };
 
-/// Returns the units from `row` and `column` on, in query tile `index`.
-template <int kQueries, int kWidth>
-IOATTN_DEVICE DqUnit* dq_accum(const QueryTiles& tiles, int index, u32 row = 0, u32 column = 0) {
-  constexpr int kBandUnits = kWidth / DqUnit::kColumns;
-  return reinterpret_cast<DqUnit*>(tiles.dq) + i64{index} * (kQueries / kWarpRows * kBandUnits) +
-         (row / kWarpRows * kBandUnits + column / DqUnit::kColumns);
+/// Counts the units of a band from `column` on.
+IOATTN_DEVICE int dq_units(const QueryTiles& tiles, int column = 0) {
+  return (tiles.dq_columns - column) / DqUnit::kColumns;
 }
 
+/// Returns the units from `row` and `column` on, in query tile `index`.
+template <int kQueries>
+IOATTN_DEVICE DqUnit* dq_accum(const QueryTiles& tiles, int index, u32 row = 0, u32 column = 0) {
+  const i64 band = i64{index} * (kQueries / kWarpRows) + row / kWarpRows;
+  return reinterpret_cast<DqUnit*>(tiles.dq) + (band * dq_units(tiles) + column / DqUnit::kColumns);
+}
+
+/// The band has only so many more `units`.
 template <int kColumns>
-IOATTN_DEVICE void add_atomically(const Accumulator<kColumns>& dq, DqUnit* sums) {
+IOATTN_DEVICE void add_atomically(const Accumulator<kColumns>& dq, DqUnit* sums, int units) {
   IOATTN_UNROLL for (int unit = 0; unit < kColumns / DqUnit::kColumns; ++unit) {
+    if (unit >= units) break;
     const ptx::Float4 x = dq.four(unit);
     float* own = &sums[unit].values[DqUnit::place(ptx::lane(), 0)];
     if constexpr (DqUnit::kAddsVectors) {
@@ -40,6 +46,25 @@ IOATTN_DEVICE void add_atomically(const Accumulator<kColumns>& dq, DqUnit* sums)
       IOATTN_UNROLL for (int i = 0; i < 4; ++i)
         ptx::atomic_add(own + DqUnit::place(0, i), x.values[i]);
     }
+  }
+}
+
+/// A block of the preprocess or postprocess kernel calls visit(place, index) for each of its tiles.
+/// It has several only if they are packed, when few of the numbers may be in use.
+template <class Visit>
+IOATTN_DEVICE void for_each_query_tile(const QueryTiles& tiles, const rules::Sequences& sequences,
+                                       u32 first, Visit visit) {
+  // To find a place takes as many instructions as all the rest, so only one thread does it.
+  using Place = rules::Tiling::Place;
+  __shared__ alignas(Place) char bytes[sizeof(Place)];
+  auto& shared = reinterpret_cast<Place&>(bytes);
+  IOATTN_NO_UNROLL for (u32 index = first; index < tiles.tiling.order.size(); index += gridDim.x) {
+    if (index != first) ptx::sync_block();
+    if (threadIdx.x == 0) shared = tiles.tiling.at(sequences, static_cast<int>(index));
+    ptx::sync_block();
+    const Place place = shared;
+    if (place.rank < 0) return;
+    visit(place, static_cast<int>(index));
   }
 }
 

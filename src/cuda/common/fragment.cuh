@@ -99,6 +99,14 @@ struct Accumulator {
     }
     return packed;
   }
+
+  template <Element kElement>
+  static IOATTN_DEVICE Accumulator unpack(const Packed<kColumns>& packed) {
+    Accumulator tile;
+    IOATTN_UNROLL for (int i = 0; i < kColumns / 2; ++i)
+      tile.values[i] = ptx::unpack<kElement>(packed.blocks[i / 8][i / 2 % 4], i % 2);
+    return tile;
+  }
 };
 
 /// Gives lanes i and i + 16 the block's value in row i and column i.

@@ -49,60 +49,91 @@ IOATTN_DEVICE CellBits read_row(const rules::Broadcast& mask, int batch, int hea
   return {{bits, bits}};
 }
 
-/// Tells whether the cell's rows are whole, adjacent in memory, and aligned to a Vec16B.
-IOATTN_DEVICE bool has_aligned_rows(const rules::Broadcast& mask, int left) {
-  const i64 strides = mask.batch_stride | mask.head_stride | mask.row_stride;
-  return mask.column_stride == 1 && left + rules::kCell <= mask.columns &&
-         (reinterpret_cast<i64>(mask.data) | strides) % Vec16B::kBytes == 0;
+/// Tells whether the cell's columns are adjacent in memory, and the aligned Vec16B that hold them
+/// lie within the mask.
+IOATTN_DEVICE bool has_vectors(const rules::Broadcast& mask, int batch, int head, int top,
+                               int left) {
+  if (mask.column_stride != 1 || (mask.batch_stride | mask.head_stride | mask.row_stride) < 0)
+    return false;
+  const auto end = [&](int b, int h, int rows, int columns) {
+    return reinterpret_cast<u64>(mask.data) + mask.offset(b, h, rows - 1, columns);
+  };
+  const u64 first = end(batch, head, top + 1, left);
+  const u64 last =
+      end(batch, head, min(top + rules::kCell, mask.rows), min(left + rules::kCell, mask.columns));
+  return first - first % Vec16B::kBytes >= end(0, 0, 1, 0) &&
+         round_up<u64>(last, Vec16B::kBytes) <=
+             end(mask.batches - 1, mask.heads - 1, mask.rows, mask.columns);
 }
 
-/// Each lane reads its own rows, which must pass has_aligned_rows().
+/// Returns a bit for each byte that is not zero.
+IOATTN_DEVICE u64 bits_of(const Vec16B& vec) {
+  u32 bits = 0;
+  IOATTN_UNROLL for (int i = 0; i < 4; ++i) {
+    // Such a byte sets its top bit, and the product gathers those four bits.
+    const u32 word = vec.words[i];
+    const u32 tops = (((word & 0x7f7f7f7fU) + 0x7f7f7f7fU) | word) & 0x80808080U;
+    bits |= tops * 0x00204081U >> 28 << 4 * i;
+  }
+  return bits;
+}
+
+/// Each lane reads its own rows, which must pass has_vectors().
 IOATTN_DEVICE CellBits read_across(const rules::Broadcast& mask, int batch, int head, int top,
                                    int left) {
+  const int columns = min(mask.columns - left, int{rules::kCell});
   CellBits cell = {};
   IOATTN_UNROLL for (int half = 0; half < 2; ++half) {
     const int row = top + 32 * half + ptx::lane();
     if (row >= mask.rows_within(top + rules::kCell)) continue;
     const auto* bytes = static_cast<const char*>(mask.data) + mask.offset(batch, head, row, left);
-    IOATTN_UNROLL for (int first = 0; first < rules::kCell; first += Vec16B::kBytes) {
-      const Vec16B vec = Vec16B::load(bytes + first, Vec16B::kBytes);
-      IOATTN_UNROLL for (int i = 0; i < 4; ++i) {
-        // A byte that is not zero sets its top bit, and the product gathers those four bits.
-        const u32 word = vec.words[i];
-        const u32 tops = (((word & 0x7f7f7f7fU) + 0x7f7f7f7fU) | word) & 0x80808080U;
-        cell.rows[half] |= u64{tops * 0x00204081U >> 28} << (first + 4 * i);
-      }
+    const auto lead = static_cast<int>(reinterpret_cast<u64>(bytes) % Vec16B::kBytes);
+    IOATTN_UNROLL for (int i = 0; i <= rules::kCell; i += Vec16B::kBytes) {
+      const int first = i - lead;
+      const u64 bits = bits_of(Vec16B::load(bytes + first, first < columns ? Vec16B::kBytes : 0));
+      cell.rows[half] |= i == 0 ? bits >> lead : bits << first % rules::kCell;
     }
+    cell.rows[half] &= ~u64{0} >> (rules::kCell - columns);
   }
   return cell;
 }
 
-IOATTN_DEVICE CellBits transposed(const CellBits& cell) {
-  CellBits result = {};
-  IOATTN_UNROLL for (int half = 0; half < 2; ++half) {
-    for (int i = 0; i < 32; ++i) {
-      const u64 bit = u64{1} << (32 * half + i);
-      const u64 upper = ptx::ballot((cell.rows[0] & bit) != 0);
-      const u64 lower = ptx::ballot((cell.rows[1] & bit) != 0);
-      if (ptx::lane() == i) result.rows[half] = upper | lower << 32;
-    }
+/// Transposes the 32 x 32 bits of which each lane has a row, by swapping ever smaller blocks.
+IOATTN_DEVICE u32 transposed(u32 row) {
+  IOATTN_UNROLL for (int size = 16; size > 0; size /= 2) {
+    const u32 left = ~0U / ((1U << size) + 1);
+    const u32 other = ptx::shuffle_xor(row, size);
+    row = (ptx::lane() & size) == 0 ? (row & left) | (other & left) << size
+                                    : (row & ~left) | (other & ~left) >> size;
   }
-  return result;
+  return row;
 }
 
-/// In the general case, lanes go along whichever axis is nearer in memory.
+IOATTN_DEVICE CellBits transposed(const CellBits& cell) {
+  const auto columns = [&](int first) {
+    const auto part = [&](int half) -> u64 {
+      return transposed(static_cast<u32>(cell.rows[half] >> first));
+    };
+    return part(0) | part(1) << 32;
+  };
+  return {{columns(0), columns(32)}};
+}
+
+/// Without vectors, lanes go along whichever axis is nearer in memory.
 IOATTN_DEVICE CellBits read_cell(const rules::Broadcast& mask, int batch, int head, int top,
                                  int left) {
   if (mask.rows == 1 && mask.columns > 1) return read_row(mask, batch, head, left);
-  if (has_aligned_rows(mask, left)) return read_across(mask, batch, head, top, left);
-  if (mask.columns > 1 && has_aligned_rows(mask.transposed(), top))
-    return transposed(read_across(mask.transposed(), batch, head, left, top));
   // Less 1 and unsigned, the stride of an axis that broadcasts counts as the longest.
   const auto length = [](i64 stride) { return static_cast<u64>(max(stride, -stride) - 1); };
   const bool down = length(mask.row_stride) <= length(mask.column_stride);
-  const CellBits cell =
-      read_down(down ? mask : mask.transposed(), batch, head, down ? top : left, down ? left : top);
-  return down ? cell : transposed(cell);
+  // In this view, a row's columns are the nearer in memory.
+  const rules::Broadcast near = down ? mask.transposed() : mask;
+  const int row = down ? left : top;
+  const int column = down ? top : left;
+  const bool across = mask.columns > 1 && has_vectors(near, batch, head, row, column);
+  const CellBits cell = across ? read_across(near, batch, head, row, column)
+                               : read_down(near.transposed(), batch, head, column, row);
+  return across == down ? transposed(cell) : cell;
 }
 
 /// All cells of the word must have the same row. Returns the number of keys up to the last visible

@@ -42,28 +42,31 @@ IOATTN_DEVICE void survey_offsets(const PackParams& p) {
     const bool has_long =
         ptx::any_lane(i < given.count && rows_to_hold(given.packed_sequence(i)) > kLongestShort);
     if (ptx::lane() > 0) return;
-    p.surveys[i / 32] = {bad != 0 ? i + highest_bit(bad & -bad) : given.count + 1,
-                         has_long ? 1 : 0};
+    p.surveys[i / 32] = {bad != 0 ? i + lowest_bit(bad) : given.count + 1, has_long ? 1 : 0};
   });
 }
 
 /// Calls visit(sequence) in one of the block's threads for each sequence that has tiles to list.
 template <class Visit>
-IOATTN_DEVICE void for_each_listed(const rules::Sequences& sequences, const Survey* surveys,
+IOATTN_DEVICE void for_each_listed(const PackParams& p, const rules::Sequences& sequences,
                                    Visit visit) {
   constexpr int kWarps = kUtilityThreads / 32;
-  const int count = ceil_div(sequences.size(), 32);
-  IOATTN_NO_UNROLL for (int first = ptx::warp(); first < count; first += 32 * kWarps) {
+  const Survey* surveys = p.surveys;
+  const rules::Span numbers = surveys == nullptr ? p.chunk : rules::Span{0, sequences.size()};
+  const int end = ceil_div(min(numbers.end, sequences.size()), 32);
+  IOATTN_NO_UNROLL for (int first = numbers.begin / 32 + ptx::warp(); first < end;
+                        first += 32 * kWarps) {
     const int own = first + ptx::lane() * kWarps;
     // The tokens in no sequence come last.
-    u32 left = ptx::ballot(own < count && (surveys == nullptr || own >= sequences.count / 32 ||
-                                           surveys[own].has_long != 0));
+    u32 left = ptx::ballot(own < end && (surveys == nullptr || own >= sequences.count / 32 ||
+                                         surveys[own].has_long != 0));
     IOATTN_NO_UNROLL for (; left != 0; left &= left - 1) {
-      const int i = 32 * (first + highest_bit(left & -left) * kWarps) + ptx::lane();
+      const int i = 32 * (first + lowest_bit(left) * kWarps) + ptx::lane();
       if (i >= sequences.size()) continue;
       const rules::Sequence sequence = sequences.packed_sequence(i);
-      if (surveys == nullptr || sequence.outside || rows_to_hold(sequence) > kLongestShort)
-        visit(sequence);
+      const bool has_tiles =
+          surveys == nullptr || sequence.outside || rows_to_hold(sequence) > kLongestShort;
+      if (has_tiles && p.chunk.contains(p.chunk_position(i, sequence))) visit(sequence);
     }
   }
 }
@@ -77,10 +80,12 @@ IOATTN_DEVICE void pack_tiles(const PackParams& p) {
   if (thread <= kBins) bins[0][thread] = bins[1][thread] = 0;
   if (thread == 0 && p.counter != nullptr) *p.counter = 0;
 
-  const rules::Sequences sequences = served_sequences(p.sequences, p.surveys);
+  const rules::Sequences sequences =
+      p.chunk.begin > 0 ? p.sequences.first(p.served) : served_sequences(p.sequences, p.surveys);
+  ptx::sync_block();
   if (thread == 0 && p.served != nullptr) *p.served = sequences.count;
   const auto claim_places = [&](auto use) {
-    for_each_listed(sequences, p.surveys, [&](const rules::Sequence& sequence) {
+    for_each_listed(p, sequences, [&](const rules::Sequence& sequence) {
       const rules::Visibility& lengths = sequence.visibility;
       const int bin = kBins - 1 - highest_bit(max(lengths.queries, lengths.keys) | 1);
       int tiles[2];

@@ -206,6 +206,7 @@ struct CopyParams {
   Elements from;  ///< Columns that it lacks get the low bytes of `fill`.
   Elements to;
   u64 fill;
+  bool in_vecs;  ///< The rows of `to` are whole and aligned Vec16B.
 };
 
 /// Each axis of `to` has the extent of that of `from`, which is fp32, or is 1 and gets the sum.
@@ -283,6 +284,11 @@ IOATTN_RULE int rows_to_hold(const rules::Sequence& sequence) {
   return max(sequence.visibility.queries, sequence.key_rows);
 }
 
+/// Bounds the packed sequences that are not short, and end before these rows.
+IOATTN_RULE int long_sequences_before(int query, int key) {
+  return (query + key) / (kLongestShort + 1);
+}
+
 /// Sums up 32 packed sequences, so that the one block that lists tiles need not read them all.
 struct alignas(8) Survey {
   int first_bad;  ///< This is the first offset that is out of order, if any is.
@@ -295,6 +301,15 @@ struct PackParams {
   int* counter;
   int* served;      ///< If given, it gets the number of sequences that end before any bad offset.
   Survey* surveys;  ///< If they are given, the lists leave out the short sequences.
+  /// The lists take only the sequences whose chunk_position() lies in here. If it does not begin at
+  /// zero, an earlier launch has filled in `served` and `surveys`.
+  rules::Span chunk = {0, rules::kMaxLength + 2};
+
+  /// No two listed sequences have the same position, but for the tokens outside all.
+  [[nodiscard]] IOATTN_RULE int chunk_position(int number, const rules::Sequence& sequence) const {
+    if (surveys == nullptr) return number;
+    return long_sequences_before(sequence.first_query, sequence.first_key);
+  }
 
   [[nodiscard]] IOATTN_RULE int survey_count() const { return ceil_div(sequences.size(), 32); }
 };

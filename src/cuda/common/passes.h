@@ -80,6 +80,7 @@ struct QueryTiles {
   void* statistics;  ///< Its entries have type Statistics.
   float* lse_rests;  ///< A `huge` tile keeps its rests here if Statistics has none.
   float* dq;         ///< This is the unscaled dQ accumulator of dq_accum.cuh.
+  int dq_columns;    ///< Its rows have so many, which is the dim rounded up to a multiple of 8.
   u32* blind;        ///< It marks the queries that see no key, and is null if there can be none.
   /// Each part of a tile of dQ has a semaphore, which tells how far its contributors have got. The
   /// pointer is null if they add in any order. A work tile waits only for those with earlier keys,
@@ -130,19 +131,23 @@ struct PrepareParams : RowInputs {
   int* counter;
 };
 
+/// Where tiles of keys are too few to fill the GPU, several work tiles divide the query heads and
+/// the queries that see one. Each such split writes a head of dK and dV of its own.
+struct Splits {
+  int heads = 1;
+  int queries = 1;
+
+  [[nodiscard]] IOATTN_RULE int count() const { return heads * queries; }
+};
+
 struct CommonBackward : Weighting {
   float scale;
-  /// This many work tiles divide a KV head's query heads (GQA head splits). Each takes `group` of
-  /// them, and writes a head of dK and dV of its own.
-  int head_splits;
+  Splits splits;    ///< Each split takes `group` query heads.
+  int first_split;  ///< dK and dV start with this one, which counts over the whole batch.
   Schedule schedule;
   QueryTiles query_tiles;
   rules::SideMasks by_query, by_key;
   UnseenKeys unseen;
-  // Only the kernel for short sequences reads these.
-  SequenceRuns runs;
-  RowInputs rows;
-  rules::Broadcast bias_sums;  ///< It has a batch entry for each run.
 };
 
 struct FinishParams {
@@ -153,13 +158,16 @@ struct FinishParams {
   float scale;
 };
 
-/// In both dK and dV, `from` has `head_splits` adjacent heads for each head of `to`.
-struct HeadSplitParams {
+/// In both dK and dV, `from` has `splits` adjacent heads for each of some of the whole batch's KV
+/// heads, from `first` on.
+struct SumSplitsParams {
   struct Gradient {
     Rows from, to;
-    Index vecs;  ///< This is the size of `to`, with its columns counted in Vec16B.
+    Index vecs;  ///< Its batch counts those KV heads, and its columns Vec16B.
   } gradients[2];
-  int head_splits;
+  int splits;
+  int first;
+  int kv_heads;
 };
 
 /// Each work tile makes one tile of `sums`.

@@ -34,16 +34,20 @@ IOATTN_DEVICE u32 find_blind_queries(const RowInputs& p, const rules::Sequence& 
 
 /// A thread takes at most one of a tile's rows.
 template <Element kElement>
-class RowStatistic {
+class StatisticsWriter {
  public:
   /// Starts the loads. Without `given` the thread has no row.
-  IOATTN_DEVICE RowStatistic(const RowInputs& p, const rules::Sequence& sequence, int head,
-                             int query, bool given)
+  IOATTN_DEVICE StatisticsWriter(const RowInputs& p, const rules::Sequence& sequence, int head,
+                                 int query, bool given)
       : p_(p), sequence_(sequence), head_(head), query_(query), given_(given) {
     if (!is_real()) return;
     lse_ = at(p.lse);
     if (p.dlse.data != nullptr) dlse_ = at(p.dlse);
     if (p.lse_rest.data != nullptr) rest_ = at(p.lse_rest);
+  }
+
+  [[nodiscard]] IOATTN_DEVICE bool may_be_blind() const {
+    return is_real() && (lse_ == -ptx::infinity() || p_.sinks.on());
   }
 
   /// The whole block must call this, as it contains a barrier. A `marked` row is blind. `rests` are

@@ -8,8 +8,16 @@ namespace ioattn::cuda {
 
 struct WorkTile {
   rules::Sequence sequence;
-  int head;  ///< In the backward pass, this is a KV head or one of its head splits.
+  int head;  ///< In the backward pass, this is a KV head or one of its splits.
   int tile;
+};
+
+/// Says what a work tile of the backward pass reads.
+struct Share {
+  int kv_head;
+  int first_head;     ///< It is the first of the query heads.
+  int first_index;    ///< The sequence's head 0 would start here in QueryTiles.
+  rules::Span tiles;  ///< Only these tiles of queries can see the keys.
 };
 
 /// Returns the key tiles that a tile of queries visits, from `begin` and up to `end` if these are
@@ -88,26 +96,41 @@ class BackwardScheduler {
   [[nodiscard]] IOATTN_DEVICE int heavy() const { return order().heavy(); }
 
   [[nodiscard]] IOATTN_DEVICE int tile_at(const rules::Tiling::Place& place) const {
-    return order().tile_at(place, place.head * p_.group, place.rank);
+    return order().tile_at(place, first_head(place), place.rank);
   }
 
-  /// Returns the index in QueryTiles of the sequence's first tile.
-  [[nodiscard]] IOATTN_DEVICE int first_index(const rules::Tiling::Place& place) const {
-    const rules::Tiling& queries = p_.query_tiles.tiling;
-    return queries.heads * (p_.sequences.packed() ? place.first_of_queries
-                                                  : place.sequence.batch * queries.order.tiles);
+  /// A split takes the same queries with every tile of keys, so all contributors to a tile of dQ
+  /// belong to one head of the schedule.
+  [[nodiscard]] IOATTN_DEVICE Share share_of(const rules::Tiling::Place& place, int tile) const {
+    const rules::Tiling& all = p_.query_tiles.tiling;
+    const int count = ceil_div(place.sequence.visibility.queries, kQueries);
+    const int earlier =
+        p_.sequences.packed() ? place.first_of_queries : place.sequence.batch * count;
+    const rules::Span own =
+        rules::tile_span(place.head % p_.splits.queries, ceil_div(count, p_.splits.queries));
+    const rules::Span seeing = tiles_seeing(place.sequence, tile);
+    return {
+        .kv_head = place.head / p_.splits.count(),
+        .first_head = first_head(place),
+        .first_index = all.heads * earlier - all.first_head * count,
+        .tiles = {clamp(seeing.begin, own.begin, own.end), clamp(seeing.end, own.begin, own.end)}};
   }
 
-  /// Returns a query tile's distance from first_index().
-  static IOATTN_DEVICE int index_within(const WorkTile& work, int head, int tile) {
-    return head * ceil_div(work.sequence.visibility.queries, kQueries) + tile;
+  /// Returns the tiles of queries that see a tile of keys, if only positions count.
+  static IOATTN_DEVICE rules::Span tiles_seeing(const rules::Sequence& sequence, int tile) {
+    return rules::tiles_of(sequence.visibility.queries_of_any(rules::tile_span(tile, kKeys)),
+                           kQueries);
   }
 
-  [[nodiscard]] IOATTN_DEVICE auto query_tiles(const WorkTile& work, int head) const {
-    const rules::Span keys = rules::tile_span(work.tile, kKeys);
-    const rules::Span queries = work.sequence.visibility.queries_of_any(keys);
+  /// Returns a query tile's index in QueryTiles.
+  static IOATTN_DEVICE int index_of(const auto& work, int head, int tile) {
+    return work.share.first_index + head * ceil_div(work.sequence.visibility.queries, kQueries) +
+           tile;
+  }
+
+  [[nodiscard]] IOATTN_DEVICE auto query_tiles(const auto& work, int head) const {
     return visited_tiles<kOn, kKeys, kQueries, true>(p_.by_key, work.sequence, head, work.tile,
-                                                     rules::tiles_of(queries, kQueries));
+                                                     work.share.tiles);
   }
 
   /// Returns the key tiles that contribute to a tile of dQ.
@@ -124,6 +147,10 @@ class BackwardScheduler {
 
  private:
   static_assert(kOn.block_mask == 0 || rules::kStrip % kKeys == 0);
+
+  [[nodiscard]] IOATTN_DEVICE int first_head(const rules::Tiling::Place& place) const {
+    return place.head / p_.splits.queries * p_.group;
+  }
 
   [[nodiscard]] IOATTN_DEVICE CostOrder<kKeys> order() const {
     const bool any_order = p_.query_tiles.dq_semaphores == nullptr && !p_.sequences.packed();

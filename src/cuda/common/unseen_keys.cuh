@@ -51,7 +51,7 @@ class WarpKeys {
   [[nodiscard]] IOATTN_DEVICE u32 suspects(int kv_head) const {
     const int head = kv_head * p_.group;
     const u32 found = ptx::ballot(
-        loaded_ && (seeing_.empty() || !(shown(head, seeing_.end - 1) || shown(head, diagonal_))));
+        loaded_ && (seeing_.empty() || !(shown(head, diagonal_) || shown(head, seeing_.end - 1))));
     return found != 0 ? found & unskipped() : 0;
   }
 

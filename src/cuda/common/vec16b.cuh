@@ -40,10 +40,13 @@ struct alignas(16) Vec16B {
   /// The row must have room for all of it.
   IOATTN_DEVICE void store(char* to) const { *reinterpret_cast<Vec16B*>(to) = *this; }
 
-  /// Returns element `i`, which must be of a 16-bit type.
   template <Element kElement>
   [[nodiscard]] IOATTN_DEVICE float at(int i) const {
-    return ptx::unpack<kElement>(words[i / 2], i % 2);
+    if constexpr (kElement == Element::fp32) {
+      return ptx::from_bits(words[i]);
+    } else {
+      return ptx::unpack<kElement>(words[i / 2], i % 2);
+    }
   }
 };
 

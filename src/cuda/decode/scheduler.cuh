@@ -14,8 +14,7 @@ IOATTN_DEVICE rules::CachedSequence sequence_of_lane(const Planning& p) {
   const u32 bad =
       ptx::ballot(!rules::Sequences::in_order(given.query_offsets, offset, given.queries) ||
                   !rules::Sequences::in_order(given.key_offsets, offset, given.keys));
-  const rules::Sequences served =
-      given.before_offset(bad != 0 ? highest_bit(bad & -bad) : given.count + 1);
+  const rules::Sequences served = given.before_offset(bad != 0 ? lowest_bit(bad) : given.count + 1);
   return ptx::lane() < served.size() ? p.cache.sequence(served, ptx::lane())
                                      : rules::CachedSequence{};
 }

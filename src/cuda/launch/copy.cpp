@@ -2,12 +2,18 @@
 
 #include <bit>
 
+#include "cuda/launch/staging.h"
+
 namespace ioattn::cuda {
 namespace {
 
 void add_copy(const Array& from, u64 fill, const Array& to, LaunchList& launches) {
-  const CopyParams params = {.from = from.as_elements(), .to = to.as_elements(), .fill = fill};
-  add_utility(Utility::copy, params.to.count(), params, launches, to.element_bytes);
+  const CopyParams params = {.from = from.as_elements(),
+                             .to = to.as_elements(),
+                             .fill = fill,
+                             .in_vecs = in_whole_vecs(to)};
+  const int each = params.in_vecs ? kAccessBytes / to.element_bytes : 1;
+  add_utility(Utility::copy, params.to.count() / each, params, launches, to.element_bytes);
 }
 
 }  // namespace

@@ -18,13 +18,16 @@ KernelTraits traits_of(const Problem& problem, int multiple) {
           .mask_function = number(problem.mask_mod)};
 }
 
+bool has_long_gradients(const Problem& problem) {
+  return i64{problem.queries} * problem.group() > run_terms(element_of(problem.dtype));
+}
+
 KernelTraits backward_traits_of(const Problem& problem, int multiple) {
   KernelTraits traits = traits_of(problem, multiple);
   traits.features.max_scores = 0;
   traits.features.sinks = 0;  // Sinks reach the gradients through the LSE alone.
-  const bool is_long = i64{problem.queries} * problem.group() > run_terms(traits.element);
-  const bool guards =
-      is_long || traits.features.loads_unseen_keys() || may_load_blind_queries(problem);
+  const bool guards = has_long_gradients(problem) || traits.features.loads_unseen_keys() ||
+                      may_load_blind_queries(problem);
   traits.features.guards = guards ? 1 : 0;
   return traits;
 }
@@ -115,12 +118,15 @@ rules::SideMasks take_masks(const Problem& problem, Side side, Arena& arena) {
   return masks;
 }
 
-int* take_key_counts(const Problem& problem, Arena& arena) {
+bool has_padding_mask(const Problem& problem) {
   const rules::Broadcast mask = problem.mask.distinct();
   const bool pads = mask.on() && mask.heads == 1 && mask.rows == 1 && mask.columns > 1 &&
                     mask.columns <= rules::MaskBits::kWordColumns;
-  if (!pads || problem.sequences.packed() || problem.sequences.key_counts.given()) return nullptr;
-  return arena.take<int>(mask.batches);
+  return pads && !problem.sequences.packed() && !problem.sequences.key_counts.given();
+}
+
+int* take_key_counts(const Problem& problem, Arena& arena) {
+  return has_padding_mask(problem) ? arena.take<int>(problem.mask.distinct().batches) : nullptr;
 }
 
 rules::Sequences sequences_with(const Problem& problem, const int* key_counts) {

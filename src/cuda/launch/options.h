@@ -9,6 +9,9 @@ namespace ioattn::cuda {
 
 Features features_of(const Problem& problem);
 
+/// Tells whether dK and dV may have more terms than one run of long_sums.cuh.
+bool has_long_gradients(const Problem& problem);
+
 /// Rounds the dims up to a `multiple`.
 KernelTraits traits_of(const Problem& problem, int multiple);
 KernelTraits backward_traits_of(const Problem& problem, int multiple);
@@ -26,7 +29,10 @@ float take_prescale(ScoreParams& scores);
 /// Returns the masks as seen from `side`, with room for the dense one's bits.
 rules::SideMasks take_masks(const Problem& problem, Side side, Arena& arena);
 
-/// Takes room for the lengths that a short mask of key padding implies, or null for any other mask.
+/// Tells whether the mask is a short one of key padding, from which lengths follow.
+bool has_padding_mask(const Problem& problem);
+
+/// Takes room for those lengths, or null for any other mask.
 /// Keys past a length are then not even loaded, which matters as short calls are bound by memory.
 int* take_key_counts(const Problem& problem, Arena& arena);
 

@@ -38,7 +38,7 @@ inline void relocate(Line& x, const Relocator& to) { to.update(x.data); }
 inline void relocate(ScoreModParams& x, const Relocator& to) {
   if (x.arguments != nullptr) to.update(x.arguments, x.lines[0], x.lines[1], x.lines[2]);
 }
-inline void relocate(ScoreParams& x, const Relocator& to) { to.update(x.function); }
+inline void relocate(ScoreParams& x, const Relocator& to) { to.update(x.bias, x.function); }
 inline void relocate(CapturedSums::Tensor& x, const Relocator& to) { to.update(x.data); }
 inline void relocate(CapturedSums& x, const Relocator& to) {
   to.update(x.lines[0], x.lines[1], x.lines[2], x.fault);
@@ -79,12 +79,11 @@ inline void relocate(PrepareParams& x, const Relocator& to) {
   to.update(static_cast<RowInputs&>(x), x.query_tiles, x.counter);
 }
 inline void relocate(CommonBackward& x, const Relocator& to) {
-  to.update(x.sequences, x.scores, x.schedule, x.query_tiles, x.by_query, x.by_key, x.unseen,
-            x.rows, x.runs.served, x.bias_sums);
+  to.update(x.sequences, x.scores, x.schedule, x.query_tiles, x.by_query, x.by_key, x.unseen);
 }
 inline void relocate(FinishParams& x, const Relocator& to) { to.update(x.dq, x.query_tiles); }
-inline void relocate(HeadSplitParams::Gradient& x, const Relocator& to) { to.update(x.from, x.to); }
-inline void relocate(HeadSplitParams& x, const Relocator& to) {
+inline void relocate(SumSplitsParams::Gradient& x, const Relocator& to) { to.update(x.from, x.to); }
+inline void relocate(SumSplitsParams& x, const Relocator& to) {
   to.update(x.gradients[0], x.gradients[1]);
 }
 inline void relocate(CommonBiasGradient& x, const Relocator& to) {

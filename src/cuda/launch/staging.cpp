@@ -1,11 +1,16 @@
 #include "cuda/launch/staging.h"
 
+#include <cmath>
 #include <cstdint>
+#include <cstdlib>
 
 namespace ioattn::cuda {
 namespace {
 
 constexpr i64 kStrideLimit = i64{1} << 40;  // A tensor map's strides must be below this.
+/// A bias is copied only up to this size, so that the workspace stays bounded.
+constexpr double kLargestBiasCopy = 256 << 20;
+constexpr int kLineBytes = 128;  // TMA is fastest over whole, aligned lines.
 
 // An input's axis of stride zero is copied once, and expanded again.
 Array distinct_part(Array tensor) {
@@ -48,6 +53,40 @@ Array take_padded(Array tensor, Arena& arena) {
   tensor.view.batch_stride = next_stride(tensor.batch);
   tensor.view.data = arena.take<char>(elements * tensor.element_bytes);
   return tensor;
+}
+
+bool has_tiled_bias(const Problem& problem) {
+  const rules::Broadcast bias = problem.changes.bias.distinct();
+  if (!bias.on() || bias.column_stride == 0) return false;
+  const Array array = array_of(problem, bias);
+  if (in_whole_vecs(array)) return true;
+  // A view whose elements overlap, such as a Toeplitz matrix, would grow in a copy.
+  const auto reach = [](i64 stride, int extent) { return std::abs(stride) * (extent - 1); };
+  const i64 span = reach(bias.batch_stride, bias.batches) + reach(bias.head_stride, bias.heads) +
+                   reach(bias.row_stride, bias.rows) + reach(bias.column_stride, bias.columns) + 1;
+  const double rows = static_cast<double>(bias.batches) * bias.heads * bias.rows;
+  const double row_bytes = static_cast<double>(bias.columns) * array.element_bytes;
+  return rows * bias.columns <= static_cast<double>(span) &&
+         rows * kLineBytes * std::ceil(row_bytes / kLineBytes) <= kLargestBiasCopy;
+}
+
+rules::Broadcast stage_bias(const Problem& problem, bool has_tma, LaunchList& launches) {
+  rules::Broadcast bias = problem.changes.bias;
+  const Array given = array_of(problem, bias);
+  if (has_tma ? readable_in_place(given) : in_whole_vecs(given)) return bias;
+  const Array distinct = distinct_part(given);
+  Array lines = distinct;
+  lines.columns = round_up(lines.columns, kLineBytes / lines.element_bytes);
+  const Array stand_in = take_padded(lines, launches.arena);
+  bias.columns = stand_in.columns;
+  copy(distinct, stand_in, launches);
+  const View view = stand_in.view;
+  bias.data = view.data;
+  bias.batch_stride = view.batch_stride;
+  bias.head_stride = view.head_stride;
+  bias.row_stride = view.row_stride;
+  bias.column_stride = view.column_stride;
+  return bias;
 }
 
 Array Staging::input(const Array& tensor) {

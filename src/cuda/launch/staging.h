@@ -19,6 +19,12 @@ bool in_whole_vecs(const Array& tensor);
 /// Takes room for a tensor like this in the workspace, with its rows padded to whole Vec16B.
 Array take_padded(Array tensor, Arena& arena);
 
+/// Tells whether there is a bias that kernels can load in tiles, if need be after stage_bias().
+bool has_tiled_bias(const Problem& problem);
+
+/// Returns such a bias, or else appends a copy of it and returns that.
+rules::Broadcast stage_bias(const Problem& problem, bool has_tma, LaunchList& launches);
+
 class Staging {
  public:
   /// Only TMA can end a row of an input within 16 bytes. Otherwise such rows are padded with zeros.

@@ -12,13 +12,15 @@ rules::TileOrder checked_order(i64 heads, i64 tiles, int tile_size) {
 
 }  // namespace
 
-i64 most_tiles(const Problem& problem, int rows, int tile_size, bool only_long) {
+i64 most_tiles(const Problem& problem, int rows, int tile_size, int listed) {
   if (!problem.sequences.packed()) return ceil_div(rows, tile_size);
-  const rules::Sequences& all = problem.sequences;
-  const i64 tokens = i64{all.queries} + (all.query_offsets == all.key_offsets ? 0 : all.keys);
-  const i64 sequences = only_long ? tokens / (kLongestShort + 1) + 2 : all.size();
   // Each packed sequence that has a row can end on a short tile.
-  return i64{rows / tile_size} + min<i64>(min(rows, all.size()), sequences);
+  return i64{rows / tile_size} + min(min(rows, problem.sequences.size()), listed);
+}
+
+int most_listed(const Problem& problem, bool only_long) {
+  const rules::Sequences& all = problem.sequences;
+  return only_long ? long_sequences_before(all.queries, all.keys) + 2 : all.size();
 }
 
 void expect_few_tiles(i64 tiles, i64 copies, int tile_size) {
@@ -29,12 +31,12 @@ void expect_few_tiles(i64 tiles, i64 copies, int tile_size) {
 }
 
 rules::Tiling take_tiling(const Problem& problem, Side side, int tile_size, Arena& arena,
-                          bool only_long) {
+                          int listed) {
   const bool of_keys = side == Side::keys;
   const int heads = of_keys ? problem.kv_heads : problem.heads;
   const int rows = of_keys ? problem.keys : problem.queries;
   const bool packed = problem.sequences.packed();
-  const i64 tiles = most_tiles(problem, rows, tile_size, only_long);
+  const i64 tiles = most_tiles(problem, rows, tile_size, listed);
   return {.order = checked_order(i64{problem.batch} * heads, tiles, tile_size),
           .heads = heads,
           .tile_size = tile_size,
@@ -43,8 +45,8 @@ rules::Tiling take_tiling(const Problem& problem, Side side, int tile_size, Aren
 }
 
 rules::Tiling take_balanced_tiling(const Problem& problem, Side side, int tile_size, int blocks,
-                                   Arena& arena, bool only_long) {
-  rules::Tiling tiling = take_tiling(problem, side, tile_size, arena, only_long);
+                                   Arena& arena, int listed) {
+  rules::Tiling tiling = take_tiling(problem, side, tile_size, arena, listed);
   if (problem.sequences.packed()) return tiling;
   if (const rules::BlockMask& mask = problem.block_mask; mask.on()) {
     const int strips = (side == Side::keys ? mask.by_key : mask.by_query).strips;
@@ -75,7 +77,7 @@ Survey* take_surveys(const Problem& problem, Arena& arena) {
 }
 
 void pack_tiles(const PackParams& params, LaunchList& launches) {
-  if (params.surveys != nullptr)
+  if (params.surveys != nullptr && params.chunk.begin == 0)
     add_utility(Utility::survey_offsets, i64{32} * params.survey_count(), params, launches);
   add_utility(Utility::pack_tiles, kUtilityThreads, params, launches);
 }

@@ -11,8 +11,11 @@ namespace ioattn::cuda {
 enum class Side : std::uint8_t { queries, keys };
 
 /// Bounds the tiles of one head of one batch entry, whose `rows` may be those of several packed
-/// sequences. Here and below, `only_long` leaves out the packed sequences that are short.
-i64 most_tiles(const Problem& problem, int rows, int tile_size, bool only_long = false);
+/// sequences. Here and below, at most `listed` packed sequences have tiles.
+i64 most_tiles(const Problem& problem, int rows, int tile_size, int listed = rules::kMaxLength);
+
+/// Bounds the packed sequences that have tiles, which may be only the long ones.
+int most_listed(const Problem& problem, bool only_long);
 
 /// Throws if `copies` of `tiles` are too many to number.
 void expect_few_tiles(i64 tiles, i64 copies, int tile_size);
@@ -20,12 +23,12 @@ void expect_few_tiles(i64 tiles, i64 copies, int tile_size);
 /// Numbers the tiles head by head, each from its first tile to its last. Throws if there are too
 /// many to number.
 rules::Tiling take_tiling(const Problem& problem, Side side, int tile_size, Arena& arena,
-                          bool only_long = false);
+                          int listed);
 
 /// Numbers the tiles in an order that keeps all resident `blocks` busy to the end. Under a block
 /// mask, ranks cover its strips, which may reach past the tensors' rows.
 rules::Tiling take_balanced_tiling(const Problem& problem, Side side, int tile_size, int blocks,
-                                   Arena& arena, bool only_long);
+                                   Arena& arena, int listed);
 
 /// Tells whether all tiles are known to cost the same.
 bool has_equal_tiles(const Problem& problem);

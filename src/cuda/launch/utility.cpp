@@ -26,7 +26,7 @@ Names names_of(Utility utility) {
        {"common/packing.cuh", "pack_tiles", "PackParams"},
        {"common/mask_bits.cuh", "pack_mask", "PackMaskParams"},
        {"common/reduce.cuh", "reduce", "ReduceParams", Variant::element},
-       {"common/backward_head_splits.cuh", "sum_head_splits", "HeadSplitParams", Variant::element},
+       {"common/backward_splits.cuh", "sum_splits", "SumSplitsParams", Variant::element},
        {"common/merge.cuh", "upload", "UploadParams"},
        {"common/merge.cuh", "merge", "MergeParams", Variant::element},
        {"common/merge.cuh", "merge_backward", "MergeParams", Variant::element},

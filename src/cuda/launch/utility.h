@@ -16,7 +16,7 @@ enum class Utility : int {
   pack_tiles,
   pack_mask,
   reduce,
-  sum_head_splits,
+  sum_splits,
   upload,
   merge,
   merge_backward,

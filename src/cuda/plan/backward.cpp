@@ -1,3 +1,4 @@
+#include "cuda/launch/chunks.h"
 #include "cuda/launch/mask_mod.h"
 #include "cuda/launch/options.h"
 #include "cuda/launch/score_mod.h"
@@ -27,25 +28,6 @@ bool bias_takes_plain_sums(const BackwardCall& call) {
          dbias.columns == problem.keys;
 }
 
-QueryTiles take_query_tiles(const Problem& problem, const Geometry& tile, const Division& division,
-                            bool only_long, Arena& arena) {
-  const rules::Tiling tiling = take_tiling(problem, Side::queries, tile.queries, arena, only_long);
-  const i64 count = tiling.order.size();
-  const bool has_semaphores = problem.deterministic || division.reduces_in_kernel;
-  return {.statistics =
-              arena.take<char>(count * statistics_bytes(element_of(problem.dtype), tile.queries)),
-          .lse_rests = arena.take<float>(count * tile.queries),
-          .dq = arena.take<float>(count * tile.queries * tile.dq_width),
-          .blind = may_load_blind_queries(problem) ? arena.take<u32>(count * tile.queries / 32)
-                                                   : nullptr,
-          .dq_semaphores = has_semaphores ? arena.take<int>(count * tile.dq_parts) : nullptr,
-          .semaphores_per_tile = tile.dq_parts,
-          .ordered = problem.deterministic,
-          .reduces_in_kernel = division.reduces_in_kernel,
-          .release_every_step = division.release_every_step,
-          .tiling = tiling};
-}
-
 class BackwardPlanner {
  public:
   /// Stages the tensors, and takes the rest of the workspace.
@@ -54,19 +36,23 @@ class BackwardPlanner {
   void add_launches();
 
  private:
-  void take_schedule(const Division& division);
+  void take_tiles(const Division& division);
+  void list_tiles(int cut) const;
   void add_packing();
   void add_long_sequences() const;
   void add_short_sequences() const;
   void add_sums_of_scores() const;
-  void add_prepare() const;
-  void add_finish() const;
-  void sum_head_splits() const;
+  void add_chunk(rules::Span kv_heads) const;
+  void add_prepare(const QueryTiles& tiles) const;
+  void add_finish(const QueryTiles& tiles) const;
+  void sum_splits(rules::Span kv_heads) const;
 
-  /// Such a kernel has a block for each tile of queries.
+  /// Such a kernel has a block for each tile of queries, unless most of those may not exist.
   template <class Kernel, class Params>
   void add_side(const Kernel& kernel, const Params& params) const {
-    const auto blocks = static_cast<unsigned>(params_.query_tiles.tiling.order.size());
+    unsigned blocks = params.query_tiles.tiling.order.size();
+    if (has_short() || chunks_.positions.count() > 1)
+      blocks = min(blocks, 16U * launches_.gpu.multiprocessors);
     launches_.add(kernel, {.blocks = blocks, .threads = kSideThreads}, relocated(params));
   }
 
@@ -94,11 +80,13 @@ class BackwardPlanner {
   std::vector<sm80::ShortBackward> short_kernels_;
   Staging staging_;
   Arrays arrays_;
-  Arrays split_arrays_;  ///< These are as `arrays_`, but dK and dV have a head for each head split.
+  Arrays split_arrays_;  ///< These are as `arrays_`, but dK and dV have a head for each split.
   int* key_counts_;
   int* served_;
   UnseenKeyParams unseen_;
-  CommonBackward params_ = {};
+  Survey* surveys_ = nullptr;
+  Chunks chunks_ = {};
+  CommonBackward params_;
   bool walks_queries_ = false;  ///< Some kernel asks which keys a tile of queries visits.
   // These stay empty unless the gradient of the bias, a captured tensor or the sinks needs them.
   rules::Broadcast deltas_, sink_terms_;
@@ -125,18 +113,15 @@ BackwardPlanner::BackwardPlanner(const BackwardCall& call, LaunchList& launches)
       key_counts_(recomputes() ? nullptr : take_key_counts(problem_, launches.arena)),
       served_(take_served(problem_, launches.arena)),
       unseen_(
-          take_unseen_keys(problem_, arrays_.k, arrays_.v, served_, launches.gpu, launches.arena)) {
+          take_unseen_keys(problem_, arrays_.k, arrays_.v, served_, launches.gpu, launches.arena)),
+      params_{weighting_of(problem_), static_cast<float>(problem_.scale)} {
   Arena& arena = launches.arena;
-  const Division division = has_long() ? divide(kernel_, problem_, launches.gpu) : Division{};
-  take_schedule(division);
-  params_.sequences = sequences_with(problem_, key_counts_);
   if (has_long())
-    params_.query_tiles =
-        take_query_tiles(problem_, kernel_.geometry(), division, has_short(), arena);
+    take_tiles(divide_backward(problem_, kernel_.geometry(), launches.gpu.multiprocessors));
+  params_.sequences = sequences_with(problem_, key_counts_);
   params_.by_key = take_masks(problem_, Side::keys, arena);
   params_.unseen = unseen_.marks;
-  walks_queries_ =
-      (problem_.deterministic && has_long()) || division.reduces_in_kernel || recomputes();
+  walks_queries_ = params_.query_tiles.dq_semaphores != nullptr || recomputes();
   if (walks_queries_ || key_counts_ != nullptr)
     params_.by_query = take_masks(problem_, Side::queries, arena);
   const auto per_row = [&](int floats) {
@@ -144,23 +129,36 @@ BackwardPlanner::BackwardPlanner(const BackwardCall& call, LaunchList& launches)
   };
   if (call.dsinks.on()) sink_terms_ = per_row(1);
   if (recomputes()) deltas_ = per_row(2);
-  params_.rows = row_inputs();
 }
 
-void BackwardPlanner::take_schedule(const Division& division) {
+void BackwardPlanner::take_tiles(const Division& division) {
   Arena& arena = launches_.arena;
-  Problem divided = problem_;
-  divided.kv_heads *= division.head_splits;
-  if (division.head_splits > 1) {
-    split_arrays_.dk = take_padded(per_key(divided, {}, problem_.dim), arena);
-    split_arrays_.dv = take_padded(per_key(divided, {}, problem_.v_dim), arena);
+  const Geometry tile = kernel_.geometry();
+  if (tile.holds_bias) params_.scores.bias = stage_bias(problem_, tile.has_tma, launches_);
+  params_.splits = division.splits;
+  params_.group /= division.splits.heads;
+  chunks_ = chunks_of(problem_, tile, division.splits, has_short());
+  if (division.splits.count() > 1) {
+    split_arrays_.dk = take_splits(arrays_.dk, division.splits, chunks_, arena);
+    split_arrays_.dv = take_splits(arrays_.dv, division.splits, chunks_, arena);
   }
-  params_ = {weighting_of(divided), static_cast<float>(problem_.scale), division.head_splits};
-  if (!has_long()) return;
-  params_.schedule = {take_balanced_tiling(divided, Side::keys, kernel_.geometry().keys,
-                                           division.blocks, arena, has_short()),
+  params_.query_tiles = take_query_tiles(problem_, tile, division, chunks_, arena);
+  Problem divided = problem_;
+  divided.kv_heads *= division.splits.count();
+  params_.schedule = {take_balanced_tiling(divided, Side::keys, tile.keys, division.blocks, arena,
+                                           chunks_.listed()),
                       arena.take<int>(1)};
   params_.schedule.tiling.order.set_head_interleave(division.head_interleave);
+  if (has_short()) surveys_ = take_surveys(problem_, arena);
+}
+
+void BackwardPlanner::list_tiles(int cut) const {
+  pack_tiles({.sequences = problem_.sequences,
+              .lists = {params_.query_tiles.tiling, params_.schedule.tiling},
+              .served = served_,
+              .surveys = surveys_,
+              .chunk = chunks_.positions[cut]},
+             launches_);
 }
 
 void BackwardPlanner::add_launches() {
@@ -174,38 +172,52 @@ void BackwardPlanner::add_launches() {
 }
 
 void BackwardPlanner::add_long_sequences() const {
-  add_prepare();
-  kernel_.add_to(launches_, problem_, split_arrays_, params_);
-  if (!params_.query_tiles.reduces_in_kernel || !every_query_sees_a_key(problem_)) add_finish();
-  if (params_.head_splits > 1) sum_head_splits();
+  const int cuts = chunks_.positions.count();
+  for (int i = 0; i < chunks_.kv_heads.count(); ++i) {
+    for (int cut = 0; cut < cuts; ++cut) {
+      if (cuts > 1 && i + cut > 0) list_tiles(cut);
+      add_chunk(chunks_.kv_heads[i]);
+    }
+    if (params_.splits.count() > 1) sum_splits(chunks_.kv_heads[i]);
+  }
 }
 
-/// They come second, as the sum of the head splits writes all rows of dK and dV.
+void BackwardPlanner::add_chunk(rules::Span kv_heads) const {
+  const auto keep = [&](rules::Tiling& tiling, int each) {
+    tiling = tiling.with_heads({kv_heads.begin * each, kv_heads.end * each});
+  };
+  CommonBackward params = params_;
+  const int splits = params.splits.count();
+  keep(params.query_tiles.tiling, problem_.group());
+  keep(params.schedule.tiling, splits);
+  params.first_split = splits > 1 ? kv_heads.begin * splits : 0;
+  add_prepare(params.query_tiles);
+  kernel_.add_to(launches_, problem_, split_arrays_, params);
+  if (!params.query_tiles.reduces_in_kernel || !every_query_sees_a_key(problem_))
+    add_finish(params.query_tiles);
+}
+
+/// They come second, as the sum of the splits writes all rows of dK and dV.
 void BackwardPlanner::add_short_sequences() const {
   CommonBackward params = params_;
   params.group = problem_.group();
-  params.runs = sm80::runs_for(problem_, short_kernels_[0], launches_.gpu);
-  params.runs.served = served_;
+  SequenceRuns runs = sm80::runs_for(problem_, short_kernels_[0], launches_.gpu);
+  runs.served = served_;
   const rules::Broadcast& dbias = call_.dbias;
-  if (dbias.batches > 1 && sums_bias()) params.runs.length = 1;
-  const int runs = ceil_div(problem_.sequences.count, params.runs.length);
-  const bool reduces = sums_bias() && runs > dbias.batches;
-  params.bias_sums = reduces ? take_floats({runs, problem_.queries, problem_.heads, problem_.keys},
-                                           launches_.arena)
-                             : dbias;
+  if (dbias.batches > 1 && sums_bias()) runs.length = 1;
+  const int count = ceil_div(problem_.sequences.count, runs.length);
+  const bool reduces = sums_bias() && count > dbias.batches;
+  const rules::Broadcast sums =
+      reduces
+          ? take_floats({count, problem_.queries, problem_.heads, problem_.keys}, launches_.arena)
+          : dbias;
   for (const sm80::ShortBackward& kernel : short_kernels_)
-    add_launch(kernel, arrays_, params, launches_);
-  if (reduces) reduce(problem_, params.bias_sums, dbias, launches_);
+    add_launch(kernel, arrays_, params, {runs, row_inputs(), sums}, launches_);
+  if (reduces) reduce(problem_, sums, dbias, launches_);
 }
 
 void BackwardPlanner::add_packing() {
-  if (problem_.sequences.packed()) {
-    pack_tiles({.sequences = problem_.sequences,
-                .lists = {params_.query_tiles.tiling, params_.schedule.tiling},
-                .served = served_,
-                .surveys = has_short() ? take_surveys(problem_, launches_.arena) : nullptr},
-               launches_);
-  }
+  if (problem_.sequences.packed()) list_tiles(0);
   // The marks go with mask_mod, or else with the lengths, or else with the bits that always exist.
   const UnseenKeyParams none = {};
   const UnseenKeyParams& marks = problem_.mask_mod != nullptr ? none : unseen_;
@@ -239,32 +251,33 @@ RowInputs BackwardPlanner::row_inputs() const {
           .delta_scale = static_cast<float>(1 / problem_.dropout_gain)};
 }
 
-void BackwardPlanner::add_prepare() const {
-  const PrepareParams params = {params_.rows, params_.query_tiles, problem_.sequences,
-                                params_.schedule.counter};
+void BackwardPlanner::add_prepare(const QueryTiles& tiles) const {
+  const PrepareParams params = {row_inputs(), tiles, problem_.sequences, params_.schedule.counter};
   std::visit([&](const auto& kernel) { add_side(kernel, params); },
              choose_prepare(kernel_, problem_, launches_.target));
 }
 
-void BackwardPlanner::add_finish() const {
+void BackwardPlanner::add_finish(const QueryTiles& tiles) const {
   const FinishParams params = {.dq = arrays_.dq.as_rows(),
-                               .query_tiles = params_.query_tiles,
+                               .query_tiles = tiles,
                                .sequences = problem_.sequences,
                                .dim = problem_.dim,
                                .scale = static_cast<float>(problem_.scale * problem_.dropout_gain)};
   add_side(choose_finish(kernel_, problem_, launches_.target), params);
 }
 
-void BackwardPlanner::sum_head_splits() const {
-  const auto gradient = [](const Array& from, const Array& to) {
+void BackwardPlanner::sum_splits(rules::Span kv_heads) const {
+  const auto gradient = [&](const Array& from, const Array& to) {
     const int vecs = from.columns * from.element_bytes / kAccessBytes;
-    return HeadSplitParams::Gradient{
-        from.as_rows(), to.as_rows(), {to.batch, to.rows, to.heads, vecs}};
+    return SumSplitsParams::Gradient{
+        from.as_rows(), to.as_rows(), {kv_heads.size(), to.rows, 1, vecs}};
   };
-  const HeadSplitParams params = {
+  const SumSplitsParams params = {
       {gradient(split_arrays_.dk, arrays_.dk), gradient(split_arrays_.dv, arrays_.dv)},
-      params_.head_splits};
-  add_utility(Utility::sum_head_splits, params.gradients[0].vecs.count(), params, launches_,
+      params_.splits.count(),
+      kv_heads.begin,
+      problem_.kv_heads};
+  add_utility(Utility::sum_splits, params.gradients[0].vecs.count(), params, launches_,
               static_cast<int>(element_of(problem_.dtype)));
 }
 

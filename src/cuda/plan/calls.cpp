@@ -2,10 +2,12 @@
 
 #include <bit>
 #include <limits>
+#include <numeric>
 #include <stdexcept>
 #include <type_traits>
 
 #include "cuda/launch/mask_mod.h"
+#include "cuda/launch/staging.h"
 #include "cuda/plan/family.h"
 
 namespace ioattn::cuda {
@@ -70,6 +72,17 @@ void plan_pass(const Pass& call, Planner planner, LaunchList& launches) {
   if (needs_kernels(problem)) planner(with_a_key(call, launches.arena), launches);
 }
 
+/// A copy pays where many queries read each key, and its rows would end on 16 bytes.
+ForwardCall with_aligned_keys(ForwardCall call, LaunchList& launches) {
+  const Problem& p = call.problem;
+  expect_gpu_dtype(p);
+  if (std::gcd(p.dim, p.v_dim) * size_of(p.dtype) % kAccessBytes != 0) return call;
+  Staging staging(launches, true);
+  call.k = staging.input(per_key(p, call.k, p.dim)).view;
+  call.v = staging.input(per_key(p, call.v, p.v_dim)).view;
+  return call;
+}
+
 void add(const CacheCall& call, LaunchList& launches) {
   expect_gpu_dtype(call.problem);
   plan_with_cache(call, launches);
@@ -77,6 +90,8 @@ void add(const CacheCall& call, LaunchList& launches) {
 
 void add(const ForwardCall& call, LaunchList& launches) {
   if (suits_decoding(call.problem)) return add(CacheCall{call}, launches);
+  if (gains_by_split_kv(call.problem, launches))
+    return add(CacheCall{with_aligned_keys(call, launches)}, launches);
   plan_pass(call, plan_forward, launches);
 }
 

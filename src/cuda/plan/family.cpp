@@ -1,11 +1,12 @@
 #include "cuda/plan/family.h"
 
+#include <cmath>
+
 #include "cuda/decode/work_tiles.h"
 #include "cuda/launch/options.h"
 #include "cuda/launch/staging.h"
 #include "cuda/launch/unseen_keys.h"
 #include "cuda/sm80/tiles.h"
-#include "cuda/sm90/division.h"
 #include "cuda/sm90/tiles.h"
 
 namespace ioattn::cuda {
@@ -23,21 +24,45 @@ SideKernel side_kernel(SideKernel::Side side, const Geometry& geometry, const Pr
           .architecture = target.architecture,
           .element = element_of(problem.dtype),
           .queries = geometry.queries,
-          .width = geometry.dq_width};
+          .width = geometry.width};
+}
+
+bool may_decode(const Problem& problem) {
+  // With fewer keys, the launches before and after cost more than they gain.
+  const bool many_keys = problem.keys >= i64{256} * problem.sequences.per_entry();
+  // The other families skip hidden blocks sooner, and do so for each head.
+  const bool sparse =
+      problem.block_mask.on() || (problem.mask.head_stride != 0 && problem.group() > 1);
+  return many_keys && !sparse;
 }
 
 }  // namespace
 
 bool suits_decoding(const Problem& problem) {
-  // With fewer keys, the launches before and after cost more than they gain.
-  const i64 sequences = problem.sequences.packed() ? max(problem.sequences.count, 1) : 1;
-  const bool many_keys = problem.keys >= 256 * sequences;
   // Packed queries may all be one sequence's.
-  const bool few_queries = problem.queries <= max<i64>(16, 4 * sequences);
-  // The other families skip hidden blocks sooner, and do so for each head.
-  const bool sparse =
-      problem.block_mask.on() || (problem.mask.head_stride != 0 && problem.group() > 1);
-  return few_queries && many_keys && !sparse;
+  return may_decode(problem) &&
+         problem.queries <= max<i64>(16, i64{4} * problem.sequences.per_entry());
+}
+
+// Times are in keys, and packed sequences are taken to be equally long.
+bool gains_by_split_kv(const Problem& problem, const LaunchList& launches) {
+  constexpr double kLaunches = 1536;
+  const rules::Sequences& all = problem.sequences;
+  const int count = all.per_entry();
+  const int queries = ceil_div(problem.queries, count);
+  const double keys =
+      all.positions.visibility(queries, problem.keys / count).keys_of_any({0, queries}).size();
+  if (!may_decode(problem) || keys < kLaunches || queries > keys / 2 || problem.mask_mod != nullptr)
+    return false;
+
+  const Geometry dense = choose_forward(problem, launches).geometry();
+  const double blocks = launches.gpu.multiprocessors * dense.resident;
+  const auto waves = [&](int heads, double rows) {
+    return std::ceil(rows / dense.queries) * heads * all.count / blocks;
+  };
+  const double split = waves(problem.kv_heads, static_cast<double>(queries) * problem.group());
+  const double slowdown = prefill::serves(features_of(problem)) ? 1.2 : 8;
+  return slowdown * split * keys + kLaunches < std::ceil(waves(problem.heads, queries)) * keys;
 }
 
 CacheKernel choose_with_cache(const Problem& problem, const decode::Caches& caches,
@@ -85,13 +110,6 @@ std::variant<SideKernel, sm80::PrepareKernel> choose_prepare(const BackwardKerne
 SideKernel choose_finish(const BackwardKernel& kernel, const Problem& problem,
                          const Target& target) {
   return side_kernel(SideKernel::Side::finish, kernel.geometry(), problem, target);
-}
-
-Division divide(const BackwardKernel& kernel, const Problem& problem, const Gpu& gpu) {
-  const Geometry geometry = kernel.geometry();
-  const int blocks = max(gpu.multiprocessors * geometry.resident / geometry.cluster_size, 1);
-  if (std::holds_alternative<sm80::BackwardKernel>(kernel.config)) return {.blocks = blocks};
-  return sm90::divide_backward(problem, blocks);
 }
 
 }  // namespace ioattn::cuda

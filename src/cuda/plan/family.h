@@ -14,6 +14,10 @@ namespace ioattn::cuda {
 /// do.
 bool suits_decoding(const Problem& problem);
 
+/// Those kernels split the keys, and put a KV head's query heads into one tile. This tells whether
+/// that repays their slower steps and their launches in a call with more queries.
+bool gains_by_split_kv(const Problem& problem, const LaunchList& launches);
+
 /// Holds the kernel that attends to a cache.
 struct CacheKernel {
   std::variant<prefill::Kernel, decode::Kernel> config;
@@ -65,7 +69,5 @@ std::variant<SideKernel, sm80::PrepareKernel> choose_prepare(const BackwardKerne
 /// Returns the postprocess kernel, which runs after `kernel`.
 SideKernel choose_finish(const BackwardKernel& kernel, const Problem& problem,
                          const Target& target);
-
-Division divide(const BackwardKernel& kernel, const Problem& problem, const Gpu& gpu);
 
 }  // namespace ioattn::cuda

@@ -12,8 +12,9 @@ namespace {
 Schedule take_schedule(const Problem& problem, const Geometry& geometry, bool only_long,
                        LaunchList& launches) {
   const int blocks = launches.gpu.multiprocessors * geometry.resident;
-  const rules::Tiling tiling = take_balanced_tiling(problem, Side::queries, geometry.queries,
-                                                    blocks, launches.arena, only_long);
+  const rules::Tiling tiling =
+      take_balanced_tiling(problem, Side::queries, geometry.queries, blocks, launches.arena,
+                           most_listed(problem, only_long));
   // A counter has to be zeroed first, which only pays if there is something to balance.
   const bool dynamic =
       geometry.persistent && !has_equal_tiles(problem) && tiling.order.size() > blocks;
@@ -42,6 +43,8 @@ void plan_forward(const ForwardCall& call, LaunchList& launches) {
       take_unseen_keys(problem, {}, arrays.v, served, launches.gpu, arena);
 
   CommonForward params = {weighting_of(problem)};
+  if (has_long && geometry.holds_bias)
+    params.scores.bias = stage_bias(problem, geometry.has_tma, launches);
   params.prescale = take_prescale(params.scores);
   params.sequences = sequences_with(problem, key_counts);
   if (has_long) params.schedule = take_schedule(problem, geometry, has_short, launches);

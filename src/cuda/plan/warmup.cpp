@@ -53,6 +53,7 @@ class Representatives {
                   .sequences = {.count = 1, .queries = kShortCall, .keys = kShortCall}}} {
     vary_shapes();
     add_short_sequences();
+    add_odd_length();
     vary_options(model);
     vary_functions(functions);
   }
@@ -89,7 +90,17 @@ class Representatives {
       }
       rules::Sequences& packed = problems.emplace_back(plain).sequences;
       packed.query_offsets = packed.key_offsets = {somewhere()};
-      packed.count = kShortCall;
+      packed.count = kLongCall;
+    }
+  }
+
+  /// Hopper has tiles for lengths that the usual one fits badly, with few heads and with many.
+  void add_odd_length() {
+    Problem odd = problems.front();
+    odd.queries = odd.keys = odd.sequences.queries = odd.sequences.keys = 150;
+    for (const int heads : {1, 1024}) {
+      odd.heads = odd.kv_heads = heads;
+      problems.push_back(odd);
     }
   }
 
@@ -105,8 +116,15 @@ class Representatives {
         [](Problem& p) { p.mask = stand_in(kLongCall); });
     vary(model.block_mask, [](Problem& p) { p.block_mask = stand_in_blocks(); });
     // The number of keys decides whether a bias's rows are aligned, so both cases are warmed.
-    vary(model.bias.has_value(), bias(kLongCall), bias(kLongCall + 1));
+    // One that is the same for all keys goes through no tile.
+    vary(model.bias.has_value(), bias(kLongCall), bias(kLongCall + 1), [&](Problem& p) {
+      bias(1)(p);
+      p.changes.bias.column_stride = 0;
+    });
     vary(model.bias.has_value(), [](Problem& p) { p.changes.bias.batch_stride = kLongCall; });
+    vary(model.bias.has_value(), [](Problem& p) {
+      if (p.queries <= kLongestShort) p.sequences.key_counts = {somewhere()};
+    });
     vary(model.alibi, [](Problem& p) { p.changes.slopes = stand_in(0); });
     vary(model.softcap, [](Problem& p) { p.changes.softcap = 1; });
     vary(model.sinks, [](Problem& p) { p.sinks = stand_in(0); });

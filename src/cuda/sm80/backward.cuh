@@ -10,8 +10,8 @@
 // All warps load and compute, and every barrier counts the whole block:
 //
 //   Barrier in a step             Once it is passed
-//   before S                      Q, dO and the statistics have arrived, and the exchange is free
-//   before dV, dK and dQ          P and dS are in the exchange
+//   before S                      the step's tiles have arrived, and the exchange is free
+//   before dV, dK and dQ          P and dS are in the exchange, and the bias's tile is free
 //   before dQ, with one stage     Q and dO are free for the next step's loads
 //
 // dQ goes to the accumulator by atomic additions, which with `kOrdered` wait at a DqSemaphore.
@@ -25,6 +25,17 @@
 
 namespace ioattn::cuda::sm80 {
 
+/// Says where a step finds what its scores need.
+template <class Bias, class FindVisible, class Rests>
+struct Sources {
+  Bias bias;            ///< It gives a band's source of the bias.
+  FindVisible visible;  ///< It gives what visible_in() does for a band.
+  Rests rests;          ///< ScoreGradient describes it.
+};
+
+template <class Bias, class FindVisible, class Rests>
+Sources(Bias, FindVisible, Rests) -> Sources<Bias, FindVisible, Rests>;
+
 template <KernelTraits kTraits, Method kMethod, BackwardTile kTile, bool kOrdered>
 class BackwardBlock : protected BackwardLoader<kTraits, kTile, kOrdered> {
  public:
@@ -36,10 +47,10 @@ class BackwardBlock : protected BackwardLoader<kTraits, kTile, kOrdered> {
     if (!Loader::take_work_tile()) return;
     Step step = Loader::first_step();
     if (step.tile >= 0 && !kSliced) {
-      Loader::load_keys();
-      Loader::load_values();
+      Loader::load_keys(Loader::key_marks());
       Loader::load_step(step, 0);
     }
+    Loader::load_bias(step);
     SavedSums<kColumns> dk[kBands], dv[kBands];
     sum_in_runs_while<kTraits, kTile.queries>(
         step.tile >= 0,
@@ -95,15 +106,19 @@ class BackwardBlock : protected BackwardLoader<kTraits, kTile, kOrdered> {
 
   /// Returns the next step.
   IOATTN_DEVICE Step take_step(const Step& step) {
-    const Step next = Loader::next_after(step);
+    // Slices leave no register for the next step until the scores are done.
+    Step next = kSliced ? step : Loader::next_after(step);
     const bool busy = kSliced || sees_any(step);
     if constexpr (!kSliced) finish_copies();
     if (kTile.stages == 2 && next.tile >= 0) Loader::load_step(next, stage_ ^ 1);
-    differentiate(
-        step, busy, GlobalBias{},
-        [&] { return p_.query_tiles.lse_rests + i64{Loader::index_of(step)} * kTile.queries; },
-        [](Scores&) {});
+    const Sources sources = {
+        [&](int band) { return shared().bias.of_keys(key() + band * kWarpRows, query()); },
+        [&](int band) { return visible_in(step, band); },
+        [&] { return p_.query_tiles.lse_rests + i64{Loader::index_of(step)} * kTile.queries; }};
+    differentiate(step, busy, sources, [](Scores&) {});
     ptx::sync_block();
+    if constexpr (kSliced) next = Loader::next_after(step);
+    Loader::load_bias(next);
     if (busy) add_dv_and_dk();
     if (kTile.stages == 1 && !kSliced) {
       ptx::sync_block();
@@ -114,18 +129,34 @@ class BackwardBlock : protected BackwardLoader<kTraits, kTile, kOrdered> {
     return next;
   }
 
-  /// Leaves P and dS in the exchange, and passes dS to use(). ScoreGradient describes rests().
-  template <class Bias, class Rests, class Use>
-  IOATTN_DEVICE void differentiate(const Step& step, bool busy, const Bias& bias, Rests rests,
-                                   Use use) {
+  [[nodiscard]] IOATTN_DEVICE WarpTile<true> tile_of(const Step& step, int band) const {
+    return {work().sequence, step.head, step.tile * kTile.queries + query(),
+            warp_keys().begin + band * kWarpRows};
+  }
+
+  /// Returns flags of type Masks.
+  [[nodiscard]] IOATTN_DEVICE int masks_of(const Step& step) const {
+    const int first = tile_of(step, 0).query;
+    return masks_for(
+        backward_sees_all<kOn>(work().sequence.visibility, {first, first + kQueries}, warp_keys()),
+        step.partial);
+  }
+
+  [[nodiscard]] IOATTN_DEVICE Visible visible_in(const Step& step, int band) const {
+    return find_visible<kOn, kQueries>(p_.by_key, tile_of(step, band), masks_of(step));
+  }
+
+  /// Leaves P and dS in the exchange, and passes dS to use().
+  template <class Use>
+  IOATTN_DEVICE void differentiate(const Step& step, bool busy, const auto& sources, Use use) {
     Scores scores = {};
     Scores dp = {};
     if constexpr (kSliced) {
       multiply_slices(step, scores, dp);
-      weigh(step, scores, dp, bias, rests, [] {});
+      weigh(step, scores, dp, sources, [] {});
     } else if (busy) {
       multiply<kTraits.dim>(scores, shared().k, shared().q[stage_]);
-      weigh(step, scores, dp, bias, rests,
+      weigh(step, scores, dp, sources,
             [&] { multiply<kTraits.v_dim>(dp, shared().v, shared().dout[stage_]); });
     }
     shared().exchange.rows(key(), query()).write(scores);
@@ -148,25 +179,18 @@ class BackwardBlock : protected BackwardLoader<kTraits, kTile, kOrdered> {
         Streamed{shared().dout[0], Loader::queries(p_.dout, step), query(),
                  Loader::query_marks(step)});
     ptx::sync_block();
-    Loader::load_keys();
+    Loader::load_keys(Loader::key_marks());
     Loader::load_step(step, 0);
     finish_copies();
   }
 
   /// dP comes as late as it can, so that its MMA runs under the exponentials.
-  template <class Bias, class Rests, class MultiplyDp>
-  IOATTN_DEVICE void weigh(const Step& step, Scores& scores, Scores& dp, const Bias& bias,
-                           Rests rests, MultiplyDp multiply_dp) {
+  template <class MultiplyDp>
+  IOATTN_DEVICE void weigh(const Step& step, Scores& scores, Scores& dp, const auto& sources,
+                           MultiplyDp multiply_dp) {
     const auto& statistics = shared().statistics[stage_];
     const ScoreGradient<kTraits, kQueries, kTile.queries> gradient = {statistics, query()};
-    const rules::Span queries = {step.tile * kTile.queries + query(),
-                                 step.tile * kTile.queries + query() + kQueries};
-    const int masks = masks_for(
-        backward_sees_all<kOn>(work().sequence.visibility, queries, warp_keys()), step.partial);
-    const auto tile = [&](int band) {
-      const int first = warp_keys().begin + band * kWarpRows;
-      return WarpTile<true>{work().sequence, step.head, queries.begin, first};
-    };
+    const auto tile = [&](int band) { return tile_of(step, band); };
     const bool huge = ptx::any_lane(statistics.huge != 0);
     KeepMask<kQueries, true> kept[kBands];
 
@@ -174,13 +198,12 @@ class BackwardBlock : protected BackwardLoader<kTraits, kTile, kOrdered> {
     for_each_band<kBands>([&](int band) {
       const auto hook = score_hook<kTraits>(p_, tile(band));
       if constexpr (kOn.dropout != 0) kept[band].draw(p_.dropout, seed_, tile(band));
-      gradient.apply(hook, bias, scores[band], dp[band], kept[band], [] {});
-      gradient.subtract_lse(scores[band], p_, huge, rests);
+      gradient.apply(hook, sources.bias(band), scores[band], dp[band], kept[band], [] {});
+      gradient.subtract_lse(scores[band], p_, huge, sources.rests);
     });
-    if (ptx::any_lane(masks != 0)) {
+    if (ptx::any_lane(masks_of(step) != 0)) {
       for_each_band<kBands>([&](int band) {
-        const Visible visible = find_visible<kOn, kQueries>(p_.by_key, tile(band), masks);
-        score_hook<kTraits>(p_, tile(band)).mask(scores[band], visible);
+        score_hook<kTraits>(p_, tile(band)).mask(scores[band], sources.visible(band));
       });
     }
     for_each_band<kBands>([&](int band) { gradient.exponentiate(scores[band]); });
@@ -222,9 +245,10 @@ class BackwardBlock : protected BackwardLoader<kTraits, kTile, kOrdered> {
     const int predecessor = kOrdered ? Loader::predecessor(step) : 0;
     if constexpr (kOrdered) semaphore.wait_for(predecessor + 1);
     for_each_band<kTile.dq_bands()>([&](int band) {
-      add_atomically(dq[band],
-                     dq_accum<kTile.queries, kTile.slices(kTraits) * kTile.width>(
-                         p_.query_tiles, index, dq_row() + band * kWarpRows, first_column));
+      add_atomically(
+          dq[band],
+          dq_accum<kTile.queries>(p_.query_tiles, index, dq_row() + band * kWarpRows, first_column),
+          dq_units(p_.query_tiles, first_column));
     });
     if constexpr (kOrdered) semaphore.advance(work().tile - predecessor);
   }
@@ -245,8 +269,8 @@ class BackwardBlock : protected BackwardLoader<kTraits, kTile, kOrdered> {
     shared().v.rows(key(), column()).write(dv_);
     ptx::sync_block();
     const auto rows = [&](const Matrix& tensor) {
-      return Loader::own_slice(
-          key_rows_in(tensor, work().sequence, work().head, work().tile * kTile.keys));
+      return Loader::own_slice(key_rows_in(tensor, work().sequence, work().head - p_.first_split,
+                                           work().tile * kTile.keys));
     };
     shared().k.store(rows(p_.dk));
     shared().v.store(rows(p_.dv));

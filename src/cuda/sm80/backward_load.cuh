@@ -3,12 +3,12 @@
 #pragma once
 
 #include "cuda/common/scheduler.cuh"
-#include "cuda/sm80/tile.cuh"
+#include "cuda/sm80/bias.cuh"
 
 namespace ioattn::cuda::sm80 {
 
 struct BackwardWorkTile : WorkTile {
-  int first_index;  ///< The sequence starts here in QueryTiles.
+  Share share;
   int slice;
 };
 
@@ -17,14 +17,17 @@ struct Step : rules::Visited {
   int head;
 };
 
-template <Element kElement, BackwardTile kTile>
+template <KernelTraits kTraits, BackwardTile kTile>
 struct BackwardShared {
+  static constexpr Element kElement = kTraits.element;
   template <int kRows, int kColumns>
   using Tile = SharedTile<kElement, kRows, kColumns, kTile.threads()>;
 
   Tile<kTile.keys, kTile.width> k, v;  ///< The epilogue reuses them for dK and dV.
   Tile<kTile.queries, kTile.width> q[kTile.stages], dout[kTile.stages];
   Tile<kTile.keys, 2 * kTile.queries> exchange;  ///< It holds P^T, and beside it dS^T.
+  [[no_unique_address]] BiasTile<kTraits, kTile.bias, kTile.queries, kTile.keys, kTile.threads()>
+      bias;
   Statistics<kElement, kTile.queries> statistics[kTile.stages];
   BackwardWorkTile work;
 };
@@ -32,7 +35,7 @@ struct BackwardShared {
 template <KernelTraits kTraits, BackwardTile kTile, bool kOrdered>
 class BackwardLoader {
  public:
-  using Shared = BackwardShared<kTraits.element, kTile>;
+  using Shared = BackwardShared<kTraits, kTile>;
   static_assert(sizeof(Shared) == kTile.shared_bytes(kTraits.element));
 
   IOATTN_DEVICE explicit BackwardLoader(const BackwardParams& p) : p_(p), scheduler_(p) {}
@@ -44,7 +47,7 @@ class BackwardLoader {
       const auto place = p_.schedule.tiling.at(p_.sequences, number / kSlices, scheduler_.heavy());
       const int tile = place.rank < 0 ? -1 : scheduler_.tile_at(place);
       shared().work = {{place.sequence, place.head, tile},
-                       scheduler_.first_index(place),
+                       scheduler_.share_of(place, tile),
                        static_cast<int>(number % kSlices)};
     }
     ptx::sync_block();
@@ -71,21 +74,21 @@ class BackwardLoader {
   [[nodiscard]] IOATTN_DEVICE int slice() const { return kSlices > 1 ? work().slice : 0; }
 
   [[nodiscard]] IOATTN_DEVICE Step first_step() const {
-    return next_after({{.tile = rules::kMaxLength}, work().head * p_.group});
+    return next_after({{.tile = rules::kMaxLength}, work().share.first_head});
   }
 
   /// Tiles go last to first: under a causal mask all of a head's work tiles then start on the same
   /// one.
   [[nodiscard]] IOATTN_DEVICE Step next_after(Step step) const {
     Step next = {scheduler_.query_tiles(work(), step.head).last_before(step.tile), step.head};
-    IOATTN_NO_UNROLL while (next.tile < 0 && ++next.head < (work().head + 1) * p_.group)
+    IOATTN_NO_UNROLL while (next.tile < 0 && ++next.head < work().share.first_head + p_.group)
       next = {scheduler_.query_tiles(work(), next.head).last_before(rules::kMaxLength), next.head};
     return next;
   }
 
   /// Returns the step's index in QueryTiles.
   [[nodiscard]] IOATTN_DEVICE int index_of(const Step& step) const {
-    return work().first_index + scheduler_.index_within(work(), step.head, step.tile);
+    return scheduler_.index_of(work(), step.head, step.tile);
   }
 
   /// Returns the last tile of keys to add to the step's dQ before this one, or -1.
@@ -94,7 +97,7 @@ class BackwardLoader {
   }
 
   [[nodiscard]] IOATTN_DEVICE Region keys(const Matrix& tensor) const {
-    return keys_in(tensor, work().sequence, work().head, work().tile * kTile.keys);
+    return keys_in(tensor, work().sequence, work().share.kv_head, work().tile * kTile.keys);
   }
 
   [[nodiscard]] IOATTN_DEVICE Region queries(const Matrix& tensor, const Step& step) const {
@@ -102,7 +105,7 @@ class BackwardLoader {
   }
 
   [[nodiscard]] IOATTN_DEVICE RowMarks key_marks() const {
-    return marks_of<kTraits.features, kTile.keys>(p_.unseen, work().sequence, work().head,
+    return marks_of<kTraits.features, kTile.keys>(p_.unseen, work().sequence, work().share.kv_head,
                                                   work().tile * kTile.keys);
   }
 
@@ -115,11 +118,16 @@ class BackwardLoader {
     return region.from_column<kTraits.element>(slice() * kTile.width);
   }
 
-  IOATTN_DEVICE void load_keys() const {
-    shared().k.template load<kDim>(own_slice(keys(p_.k)), key_marks());
+  /// Where the dims are sliced, V is not needed again.
+  IOATTN_DEVICE void load_keys(const RowMarks& marks) const {
+    shared().k.template load<kDim>(own_slice(keys(p_.k)), marks);
+    if constexpr (kSlices == 1) shared().v.template load<kVDim>(keys(p_.v), marks);
   }
-  IOATTN_DEVICE void load_values() const {
-    shared().v.template load<kVDim>(keys(p_.v), key_marks());
+
+  IOATTN_DEVICE void load_bias(const Step& step) const {
+    if (step.tile < 0) return;
+    shared().bias.load(p_.scores.bias, {work().sequence, step.head, step.tile * kTile.queries,
+                                        work().tile * kTile.keys});
   }
 
   IOATTN_DEVICE void load_step(const Step& step, int stage) const {

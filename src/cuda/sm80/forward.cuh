@@ -1,27 +1,31 @@
 // The forward pass. A block takes one work tile. Each warp keeps its queries' output in registers
-// while K and V stream past: V loads under S = Q K^T, and the next K under the softmax and O += P
-// V.
+// while K and V stream past: V loads under S = Q K^T, and the next K under the softmax and
+// O += P V.
 //
 // All warps load and compute, and every barrier counts the whole block:
 //
 //   Barrier in a step     Once it is passed
 //   before S              K has arrived, and V's tile is free
-//   before the softmax    V has arrived, and K's tile is free
+//   before the softmax    V and the bias have arrived, and K's tile is free
 #pragma once
 
 #include "cuda/common/dropout.cuh"
 #include "cuda/common/long_sums.cuh"
 #include "cuda/common/scheduler.cuh"
-#include "cuda/common/scores.cuh"
+#include "cuda/sm80/bias.cuh"
 #include "cuda/sm80/warp_mma.cuh"
 
 namespace ioattn::cuda::sm80 {
 
-template <Element kElement, ForwardTile kTile>
+template <KernelTraits kTraits, ForwardTile kTile>
 struct ForwardShared {
+  static constexpr Element kElement = kTraits.element;
+
   /// The epilogue reuses it for O.
   SharedTile<kElement, kTile.queries(), kTile.width, kTile.threads()> q;
   SharedTile<kElement, kTile.keys, kTile.width, kTile.threads()> k, v;
+  [[no_unique_address]] BiasTile<kTraits, kTile.bias, kTile.queries(), kTile.keys, kTile.threads()>
+      bias;
   WorkTile work;
 };
 
@@ -65,7 +69,7 @@ class ForwardBlock {
   static constexpr bool kSliced = kTraits.dim > kTile.width;
   using Mma = WarpMma<kElement, kMethod>;
   using Scores = Accumulator<kTile.keys>;
-  using Shared = ForwardShared<kElement, kTile>;
+  using Shared = ForwardShared<kTraits, kTile>;
   static_assert(sizeof(Shared) == kTile.shared_bytes(kElement));
 
   /// The work tile passes through shared memory, which lets the compiler keep it in uniform
@@ -104,23 +108,31 @@ class ForwardBlock {
 
   IOATTN_DEVICE void attend(rules::Visited step, rules::Visited next) {
     finish_copies();
-    load_values(step);
+    load_values(step, marks_in(step));
+    shared_.bias.load(p_.scores.bias,
+                      {work_.sequence, work_.head, first_query(), step.tile * kTile.keys});
     if (kSliced || sees_any(step)) {
       Scores scores[kBands] = {};
       multiply_keys(scores, step);
       load_keys(next);
-      weigh(scores, step);
+      weigh(
+          scores, step,
+          [&](int band) { return shared_.bias.of_queries(warp_row() + band * kWarpRows); },
+          [&](int band) { return visible_in(step, band); });
       Mma::template add<kTile.keys>(out_, scores, shared_.v.columns());
     } else {
       load_keys(next);
     }
   }
 
-  IOATTN_DEVICE void load_values(rules::Visited step) {
+  [[nodiscard]] IOATTN_DEVICE RowMarks marks_in(rules::Visited step) const {
+    return marks_of<kOn, kTile.keys>(p_.unseen, work_.sequence, work_.head / p_.group,
+                                     step.tile * kTile.keys);
+  }
+
+  IOATTN_DEVICE void load_values(rules::Visited step, const RowMarks& marks) {
     shared_.v.template load<kColumns>(
-        keys(p_.v, step).template from_column<kElement>(first_column()),
-        marks_of<kOn, kTile.keys>(p_.unseen, work_.sequence, work_.head / p_.group,
-                                  step.tile * kTile.keys));
+        keys(p_.v, step).template from_column<kElement>(first_column()), marks);
   }
 
   IOATTN_DEVICE void multiply_keys(Scores (&scores)[kBands], rules::Visited step) {
@@ -139,22 +151,32 @@ class ForwardBlock {
     if (next.tile >= 0) shared_.k.template load<kTraits.dim>(keys(p_.k, next));
   }
 
-  template <class Bias = GlobalBias>
-  IOATTN_DEVICE void weigh(Scores (&scores)[kBands], rules::Visited step, const Bias& bias = {}) {
+  [[nodiscard]] IOATTN_DEVICE WarpTile<false> tile_of(rules::Visited step, int band) const {
+    return {work_.sequence, work_.head, warp_queries().begin + band * kWarpRows,
+            step.tile * kTile.keys};
+  }
+
+  /// Returns flags of type Masks.
+  [[nodiscard]] IOATTN_DEVICE int masks_of(rules::Visited step) const {
     const rules::Span keys = rules::tile_span(step.tile, kTile.keys);
-    const bool regular =
-        p_.prescale == 1 && work_.sequence.visibility.sees_all(warp_queries(), keys);
-    const int masks = masks_for(regular, step.partial);
-    const auto tile = [&](int band) {
-      const int query = warp_queries().begin + band * kWarpRows;
-      return WarpTile<false>{work_.sequence, work_.head, query, keys.begin};
-    };
-    const auto hook = [&](int band) { return score_hook<kTraits>(p_, tile(band)); };
-    for_each_band<kBands>([&](int band) { hook(band).apply(scores[band], bias); });
-    if (ptx::any_lane(masks != 0)) {
+    return masks_for(p_.prescale == 1 && work_.sequence.visibility.sees_all(warp_queries(), keys),
+                     step.partial);
+  }
+
+  [[nodiscard]] IOATTN_DEVICE Visible visible_in(rules::Visited step, int band) const {
+    return find_visible<kOn, kTile.keys>(p_.masks, tile_of(step, band), masks_of(step));
+  }
+
+  /// bias(band) gives a source of the bias, and visible(band) what visible_in() does.
+  template <class Bias, class FindVisible>
+  IOATTN_DEVICE void weigh(Scores (&scores)[kBands], rules::Visited step, Bias bias,
+                           FindVisible visible) {
+    const auto hook = [&](int band) { return score_hook<kTraits>(p_, tile_of(step, band)); };
+    for_each_band<kBands>([&](int band) { hook(band).apply(scores[band], bias(band)); });
+    if (ptx::any_lane(masks_of(step) != 0)) {
       for_each_band<kBands>([&](int band) {
         if (p_.prescale != 1) scores[band].scale_rows({p_.prescale, p_.prescale});
-        hook(band).mask(scores[band], find_visible<kOn, kTile.keys>(p_.masks, tile(band), masks));
+        hook(band).mask(scores[band], visible(band));
       });
     }
     for_each_band<kBands>(
@@ -166,7 +188,7 @@ class ForwardBlock {
       softmax_[band].exponentiate(scores[band], p_.scores.scale_log2);
       if constexpr (kOn.dropout != 0) {
         KeepMask<kTile.keys, false> kept;
-        kept.draw(p_.dropout, seed_, tile(band));
+        kept.draw(p_.dropout, seed_, tile_of(step, band));
         kept.drop(scores[band]);
       }
     });

@@ -20,7 +20,10 @@ struct ForwardKernel {
   ForwardTile tile;
 
   [[nodiscard]] Geometry geometry() const {
-    return {.queries = tile.queries(), .keys = tile.keys, .resident = kResidentWarps / tile.warps};
+    return {.queries = tile.queries(),
+            .keys = tile.keys,
+            .resident = kResidentWarps / tile.warps,
+            .holds_bias = tile.bias != 0};
   }
 };
 
@@ -42,11 +45,12 @@ struct BackwardKernel {
     return {.queries = tile.queries,
             .keys = tile.keys,
             .resident = kResidentWarps / tile.warps,
-            .dq_width = slices * tile.width,
+            .holds_bias = tile.bias != 0,
+            .width = slices * tile.width,
             .dq_parts = slices * tile.warps};
   }
   [[nodiscard]] PrepareKernel prepare() const {
-    return {build.architecture, build.method, tile.queries, geometry().dq_width};
+    return {build.architecture, build.method, tile.queries, geometry().width};
   }
 };
 

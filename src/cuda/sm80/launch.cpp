@@ -19,6 +19,11 @@ Matrix matrix(const Array& tensor) {
   return {.rows = tensor.as_rows(), .row_bytes = tensor.columns * tensor.element_bytes};
 }
 
+BackwardParams backward_params(const CommonBackward& common, const Arrays& x) {
+  return {common,         matrix(x.q),  matrix(x.k), matrix(x.v),
+          matrix(x.dout), matrix(x.dk), matrix(x.dv)};
+}
+
 void add_launch(const ForwardKernel& kernel, const Problem& /*problem*/, const Arrays& arrays,
                 const CommonForward& common, LaunchList& launches) {
   launches.add(kernel, shape_of(kernel, common.schedule), [=](const Relocator& to) {
@@ -29,11 +34,8 @@ void add_launch(const ForwardKernel& kernel, const Problem& /*problem*/, const A
 
 void add_launch(const BackwardKernel& kernel, const Problem& /*problem*/, const Arrays& arrays,
                 const CommonBackward& common, LaunchList& launches) {
-  launches.add(kernel, shape_of(kernel, common.schedule), [=](const Relocator& to) {
-    const Arrays x = to(arrays);
-    return BackwardParams{to(common),     matrix(x.q),  matrix(x.k), matrix(x.v),
-                          matrix(x.dout), matrix(x.dk), matrix(x.dv)};
-  });
+  launches.add(kernel, shape_of(kernel, common.schedule),
+               [=](const Relocator& to) { return backward_params(to(common), to(arrays)); });
 }
 
 void add_launch(const BiasGradientKernel& kernel, const Problem& /*problem*/, const Arrays& arrays,

@@ -6,6 +6,7 @@
 namespace ioattn::cuda::sm80 {
 
 Matrix matrix(const Array& tensor);
+BackwardParams backward_params(const CommonBackward& common, const Arrays& x);
 
 void add_launch(const ForwardKernel& kernel, const Problem& problem, const Arrays& arrays,
                 const CommonForward& common, LaunchList& launches);

@@ -17,6 +17,23 @@ IOATTN_RULE int tile_bytes(Element element, int rows, int columns) {
   return rows * round_up(columns * bytes_of(element), kPanelBytes);
 }
 
+/// Sizes a SharedTile, whose elements have so many `bytes`.
+struct TileShape {
+  int bytes;
+  int rows;
+  int columns;
+  int threads;
+
+  /// Short rows take half a panel, if each thread then still has a vector to load.
+  [[nodiscard]] IOATTN_RULE int panel_bytes() const {
+    const bool halves = columns * bytes <= kPanelBytes / 2 && 4 * rows >= threads;
+    return halves ? kPanelBytes / 2 : kPanelBytes;
+  }
+  [[nodiscard]] IOATTN_RULE int size() const {
+    return rows * round_up(columns * bytes, panel_bytes());
+  }
+};
+
 /// In either pass, a dim beyond a tile's `width` is cut into slices. An MMA that sums over it takes
 /// one slice after another; a result that has it takes a work tile for each slice.
 struct ForwardTile {
@@ -25,6 +42,7 @@ struct ForwardTile {
   /// A warp has this many bands of 16 queries. Two halve the reads of K and V from shared memory.
   int bands;
   int keys;
+  int bias = 0;  ///< A bias that goes through shared memory has elements of so many bytes.
 
   [[nodiscard]] IOATTN_RULE int queries() const { return warps * bands * kWarpRows; }
   [[nodiscard]] IOATTN_RULE int threads() const { return 32 * warps; }
@@ -32,7 +50,11 @@ struct ForwardTile {
     return ceil_div(traits.v_dim, width);
   }
   [[nodiscard]] IOATTN_RULE int shared_bytes(Element element) const {
-    return tile_bytes(element, queries() + 2 * keys, width) + kWorkTileBytes;
+    const auto of_rows = [&](int rows) {
+      return TileShape{bytes_of(element), rows, width, threads()}.size();
+    };
+    return of_rows(queries()) + 2 * of_rows(keys) +
+           TileShape{bias, queries(), keys, threads()}.size() + kWorkTileBytes;
   }
 };
 
@@ -42,7 +64,8 @@ struct BackwardTile {
   int bands;  ///< A warp has this many bands of 16 keys.
   int keys;
   int queries;
-  int stages;  ///< Q and dO each have this many.
+  int stages;    ///< Q and dO each have this many.
+  int bias = 0;  ///< It is as in ForwardTile.
 
   [[nodiscard]] IOATTN_RULE int threads() const { return 32 * warps; }
   [[nodiscard]] IOATTN_RULE int slices(const KernelTraits& traits) const {
@@ -61,26 +84,34 @@ struct BackwardTile {
     return queries * width / (warps * dq_bands() * kWarpRows);
   }
 
+  [[nodiscard]] IOATTN_RULE int size_of(Element element, int rows, int columns) const {
+    return TileShape{bytes_of(element), rows, columns, threads()}.size();
+  }
+
   [[nodiscard]] IOATTN_RULE int shared_bytes(Element element) const {
-    return tile_bytes(element, 2 * (keys + stages * queries), width) +
-           tile_bytes(element, keys, 2 * queries) + stages * statistics_bytes(element, queries) +
-           kWorkTileBytes;
+    return 2 * size_of(element, keys, width) + 2 * stages * size_of(element, queries, width) +
+           size_of(element, keys, 2 * queries) + TileShape{bias, queries, keys, threads()}.size() +
+           stages * statistics_bytes(element, queries) + kWorkTileBytes;
   }
 
   /// The kernel for short sequences also holds O, and the rests of the LSEs.
   [[nodiscard]] IOATTN_RULE int short_shared_bytes(Element element) const {
-    return shared_bytes(element) + tile_bytes(element, queries, width) +
+    return shared_bytes(element) + size_of(element, queries, width) +
            round_up(4 * queries, kPanelBytes);
   }
 };
 
 /// Configures a kernel for short sequences. A loop that it lacks costs no registers.
 struct ShortPass {
-  int has_runs;    ///< A block takes several sequences, which may be packed.
-  int keeps_bias;  ///< A run's sequences share the bias, which stays in registers.
+  int packed;
+  int keeps_bias;   ///< The sequences share the bias, which stays in registers.
+  int has_lengths;  ///< Such sequences may differ in their keys.
   // Only the backward kernel has the rest.
   int grouped;  ///< A KV head has several query heads.
   int sums_bias;
+
+  /// Tells whether a block takes several sequences.
+  [[nodiscard]] IOATTN_RULE bool has_runs() const { return packed != 0 || keeps_bias != 0; }
 };
 
 /// The kernel for the bias's gradient works on square tiles.
@@ -108,7 +139,17 @@ struct ForwardParams : CommonForward {
 
 struct BackwardParams : CommonBackward {
   Matrix q, k, v, dout, dk, dv;
-  Matrix out, dq;  ///< Only the kernel for short sequences has them.
+};
+
+/// The backward kernel for short sequences needs these, as it does the work of the other kernels.
+struct ShortInputs {
+  SequenceRuns runs;
+  RowInputs rows;
+  rules::Broadcast bias_sums;  ///< It has a batch entry for each run.
+};
+
+struct ShortBackwardParams : BackwardParams, ShortInputs {
+  Matrix out, dq;
 };
 
 struct BiasGradientParams : CommonBiasGradient {

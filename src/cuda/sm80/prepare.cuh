@@ -11,19 +11,18 @@ template <Method kMethod, int kQueries, int kWidth>
 IOATTN_DEVICE void prepare(const PrepareParams& p) {
   constexpr Element kElement = Element::fp32;
   __shared__ SharedTile<kElement, kQueries, 64, kSideThreads> out, dout;
-  prepare_with<kElement, kQueries, kWidth, true>(p, [&](const rules::Tiling::Place& place) {
+  const int first = ptx::warp() * kWarpRows;
+  prepare_with<kElement, kQueries, true>(p, [&](const auto& place, float* dots) {
     const auto region = [&](const Rows& rows) {
       return queries_in({rows, p.v_dim * bytes_of(kElement)}, place.sequence, place.head,
                         place.rank * kQueries);
     };
-    const int first = ptx::warp() * kWarpRows;
     Accumulator<16> block[1] = {};
     WarpMma<kElement, kMethod, true>::template add_slices<kWidth>(
         block, Streamed{out, region(p.out), first % kQueries},
         Streamed{dout, region(p.dout), first % kQueries});
-    return RowDot{.given = first < kQueries && ptx::lane() < kWarpRows,
-                  .row = first + ptx::lane() % kWarpRows,
-                  .dot = diagonal_of(block[0])};
+    const float dot = diagonal_of(block[0]);
+    if (first < kQueries && ptx::lane() < kWarpRows) dots[first + ptx::lane()] = dot;
   });
 }
 

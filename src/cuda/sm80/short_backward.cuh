@@ -17,9 +17,9 @@
 
 namespace ioattn::cuda::sm80 {
 
-template <Element kElement, BackwardTile kTile>
-struct ShortBackwardShared : BackwardShared<kElement, kTile> {
-  SharedTile<kElement, kTile.queries, kTile.width, kTile.threads()> out;
+template <KernelTraits kTraits, BackwardTile kTile>
+struct ShortBackwardShared : BackwardShared<kTraits, kTile> {
+  SharedTile<kTraits.element, kTile.queries, kTile.width, kTile.threads()> out;
   float lse_rests[kTile.queries];
 };
 
@@ -28,61 +28,75 @@ class ShortBackwardBlock : BackwardBlock<kTraits, kMethod, kTile, false> {
   using Block = BackwardBlock<kTraits, kMethod, kTile, false>;
 
  public:
-  using Block::Block;
+  IOATTN_DEVICE explicit ShortBackwardBlock(const ShortBackwardParams& p) : Block(p), p_(p) {}
 
   IOATTN_DEVICE void run() {
     const ShortRun<kTile.keys, kPass> run(p_.sequences, p_.runs);
     const auto bias = bias_of_run<kTraits, kPass, kTile.queries, true>(p_, run.head, this->key());
     run.for_each_sequence([&](const rules::Sequence& sequence) {
       take_sequence(sequence, run.head, bias);
-      if constexpr (kPass.has_runs != 0) ptx::sync_block();
+      if constexpr (kPass.has_runs()) ptx::sync_block();
     });
     if constexpr (kPass.sums_bias != 0) store_bias_sums(run.number, run.head);
   }
 
  private:
-  using Block::p_;
   using Block::work;
   using typename Block::Scores;
-  using Shared = ShortBackwardShared<kTraits.element, kTile>;
+  using Shared = ShortBackwardShared<kTraits, kTile>;
   static constexpr Element kElement = kTraits.element;
   static_assert(sizeof(Shared) == kTile.short_shared_bytes(kElement));
   static_assert(kTile.queries == kTile.keys && kTile.bands == 1 && kTile.sharers() == 1);
 
   static IOATTN_DEVICE Shared& shared() { return ptx::shared_memory<Shared>(); }
 
+  [[nodiscard]] IOATTN_DEVICE int first_row() const { return this->warp_ * kWarpRows; }
+
   IOATTN_DEVICE void take_sequence(const rules::Sequence& sequence, int kv_head, const auto& bias) {
-    this->set_work_tile({{sequence, kv_head, 0}});
-    this->load_keys();
-    this->load_values();
+    const Share share = {.kv_head = kv_head, .tiles = this->scheduler_.tiles_seeing(sequence, 0)};
+    this->set_work_tile({{sequence, kv_head, 0}, share});
+    this->load_keys({});
     this->dk_[0].clear();
     this->dv_[0].clear();
     const int group = kPass.grouped != 0 ? p_.group : 1;
     IOATTN_NO_UNROLL for (int i = 0; i < group; ++i)
-      take_step(kv_head * group + i, bias);
+      take_step(kv_head * group + i, i == 0, bias);
     this->store_gradients(this->gain_of(work().sequence));
   }
 
-  IOATTN_DEVICE void take_step(int head, const auto& bias) {
+  IOATTN_DEVICE void take_step(int head, bool is_first, const auto& bias) {
     Step step = {{.tile = 0}, head};
     load_queries(step);
-    const rules::Visited visit = this->scheduler_.query_tiles(work(), head).last_before(1);
+    // The statistics and the masks are read while the tiles are on their way.
+    const StatisticsWriter<kElement> writer(p_.rows, work().sequence, head,
+                                            first_row() + ptx::lane() % kWarpRows,
+                                            ptx::lane() < kWarpRows);
+    const RowMarks marks = is_first ? this->key_marks() : RowMarks{};
+    const rules::Visited visit = is_always_partial<kTraits.features>(p_.by_key)
+                                     ? rules::Visited{work().share.tiles.end - 1, true}
+                                     : this->scheduler_.query_tiles(work(), head).last_before(1);
     step.partial = visit.partial;
-    const bool visible = visit.tile >= 0;
-    const bool busy = visible && this->sees_any(step);
+    const bool visited = visit.tile >= 0;
+    const bool busy = visited && this->sees_any(step);
+    Visible visible = {};
+    if (busy && ptx::any_lane(this->masks_of(step) != 0)) visible = this->visible_in(step, 0);
+    if (marks.any()) {
+      finish_copies();
+      this->load_keys(marks);
+    }
+    store_statistics(writer, head);
+
     const float gain = this->gain_of(work().sequence);
-    find_statistics(step);
-    this->differentiate(
-        step, busy, bias, [] { return shared().lse_rests; },
-        [&](Scores& ds) {
-          if constexpr (kPass.sums_bias != 0)
-            bias_sums_.for_each(
-                [&](float& x, int r, int c) { x = ptx::fma(ds[0].at(r, c), gain, x); });
-        });
+    const Sources sources = {[&](int) -> auto& { return bias; }, [&](int) { return visible; },
+                             [] { return shared().lse_rests; }};
+    this->differentiate(step, busy, sources, [&](Scores& ds) {
+      if constexpr (kPass.sums_bias != 0)
+        bias_sums_.for_each([&](float& x, int r, int c) { x = ptx::fma(ds[0].at(r, c), gain, x); });
+    });
     ptx::sync_block();
 
     typename Block::Dq dq = {};
-    if (visible) this->multiply_dq(dq);
+    if (visited) this->multiply_dq(dq);
     for_each_band<kTile.dq_bands()>(
         [&](int band) { dq[band].scale_rows({p_.scale * gain, p_.scale * gain}); });
     shared().out.rows(this->dq_row(), this->dq_column()).write(dq);
@@ -99,16 +113,13 @@ class ShortBackwardBlock : BackwardBlock<kTraits, kMethod, kTile, false> {
   }
 
   /// Waits for the step's tiles. prepare.cuh says why an MMA sums dO . O.
-  IOATTN_DEVICE void find_statistics(const Step& step) const {
-    const int first = this->warp_ * kWarpRows;
+  IOATTN_DEVICE void store_statistics(const StatisticsWriter<kElement>& writer, int head) const {
+    const int first = first_row();
     const int row = ptx::lane() % kWarpRows;
-    const RowStatistic<kElement> statistic(p_.rows, work().sequence, step.head, first + row,
-                                           ptx::lane() < kWarpRows);
     u32 blind = 0;
-    if constexpr (kTraits.features.guards != 0) {
-      blind = find_blind_queries<kElement>(p_.rows, work().sequence, step.head, first,
-                                           low_bits(kWarpRows));
-    }
+    if (ptx::any_lane(writer.may_be_blind()))
+      blind =
+          find_blind_queries<kElement>(p_.rows, work().sequence, head, first, low_bits(kWarpRows));
     finish_copies();
 
     Accumulator<16> products[1] = {};
@@ -119,7 +130,7 @@ class ShortBackwardBlock : BackwardBlock<kTraits, kMethod, kTile, false> {
       shared().q[0].clear_rows(first, blind);
       shared().dout[0].clear_rows(first, blind);
     }
-    statistic.store(dot, (blind >> row & 1) != 0, shared().statistics[0], shared().lse_rests);
+    writer.store(dot, (blind >> row & 1) != 0, shared().statistics[0], shared().lse_rests);
     ptx::sync_block();
   }
 
@@ -135,11 +146,12 @@ class ShortBackwardBlock : BackwardBlock<kTraits, kMethod, kTile, false> {
     });
   }
 
+  const ShortBackwardParams& p_;
   Accumulator<kTile.queries> bias_sums_ = {};
 };
 
 template <KernelTraits kTraits, Method kMethod, BackwardTile kTile, ShortPass kPass>
-IOATTN_DEVICE void short_backward(const BackwardParams& p) {
+IOATTN_DEVICE void short_backward(const ShortBackwardParams& p) {
   ShortBackwardBlock<kTraits, kMethod, kTile, kPass>(p).run();
 }
 

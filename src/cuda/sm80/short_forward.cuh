@@ -39,13 +39,24 @@ class ShortForwardBlock : ForwardBlock<kTraits, kMethod, kTile> {
     rules::Visited step = {.tile = 0};
     shared_.q.template load<kTraits.dim>(this->queries());
     shared_.k.template load<kTraits.dim>(this->keys(p_.k, step));
-    this->load_values(step);
-    step = this->scheduler_.key_tiles(work_).last_before(1);
+    this->load_values(step, {});
+    // The masks are read while the tiles are on their way.
+    const RowMarks marks = this->marks_in(step);
+    step = is_always_partial<kTraits.features>(p_.masks)
+               ? rules::Visited{0, true}
+               : this->scheduler_.key_tiles(work_).last_before(1);
+    const bool busy = step.tile == 0 && this->sees_any(step);
+    Visible visible = {};
+    if (busy && ptx::any_lane(this->masks_of(step) != 0)) visible = this->visible_in(step, 0);
     finish_copies();
-    if (step.tile < 0 || !this->sees_any(step)) return;
+    if (marks.any()) {
+      this->load_values({.tile = 0}, marks);
+      finish_copies();
+    }
+    if (!busy) return;
     typename Block::Scores scores[1] = {};
     this->multiply_keys(scores, step);
-    this->weigh(scores, step, bias);
+    this->weigh(scores, step, [&](int) -> auto& { return bias; }, [&](int) { return visible; });
     Block::Mma::template add<kTile.keys>(this->out_, scores, shared_.v.columns());
   }
 };

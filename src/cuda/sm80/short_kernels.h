@@ -36,6 +36,6 @@ KernelSource source_of(const ShortBackward& kernel);
 void add_launch(const ShortForward& kernel, const Arrays& arrays, const CommonForward& common,
                 LaunchList& launches);
 void add_launch(const ShortBackward& kernel, const Arrays& arrays, const CommonBackward& common,
-                LaunchList& launches);
+                const ShortInputs& inputs, LaunchList& launches);
 
 }  // namespace ioattn::cuda::sm80

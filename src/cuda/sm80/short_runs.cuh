@@ -21,21 +21,34 @@ class ShortRun {
 
   template <class Visit>
   IOATTN_DEVICE void for_each_sequence(Visit visit) const {
-    if constexpr (kPass.has_runs == 0) return visit(sequences_.batch_entry(number));
+    if constexpr (!kPass.has_runs()) return visit(sequences_.batch_entry(number));
     const rules::Span run = rules::tile_span(number, runs_.length);
-    const int end = min(run.end, sequences_.packed() ? *runs_.served : sequences_.count);
-    IOATTN_NO_UNROLL for (int first = run.begin; first < end; first += 32) {
-      const int own = first + ptx::lane();
-      u32 left = ptx::ballot(own < end && takes(own));
-      IOATTN_NO_UNROLL for (; left != 0; left &= left - 1)
-        visit(sequences_[first + highest_bit(left & -left)]);
+    if constexpr (kPass.packed != 0) {
+      for_each_packed(run.begin, min(run.end, *runs_.served), visit);
+    } else {
+      // What all sequences have in common is worked out once.
+      rules::Sequence sequence = sequences_.batch_entry(run.begin);
+      IOATTN_NO_UNROLL for (int i = run.begin; i < min(run.end, sequences_.count); ++i) {
+        if constexpr (kPass.has_lengths != 0) sequence = sequences_.batch_entry(i);
+        sequence.number = sequence.batch = i;
+        visit(sequence);
+      }
     }
   }
 
  private:
+  template <class Visit>
+  IOATTN_DEVICE void for_each_packed(int first, int end, Visit visit) const {
+    IOATTN_NO_UNROLL for (; first < end; first += 32) {
+      const int own = first + ptx::lane();
+      u32 left = ptx::ballot(own < end && takes(own));
+      IOATTN_NO_UNROLL for (; left != 0; left &= left - 1)
+        visit(sequences_.packed_sequence(first + lowest_bit(left)));
+    }
+  }
+
   /// Each size of tile has a launch of its own, for the packed sequences that fit no smaller one.
   [[nodiscard]] IOATTN_DEVICE bool takes(int i) const {
-    if (!sequences_.packed()) return true;
     const int rows = rows_to_hold(sequences_.packed_sequence(i));
     return rows <= kRows && rows > (kRows > kWarpRows ? kRows / 2 : 0);
   }
@@ -43,6 +56,14 @@ class ShortRun {
   const rules::Sequences& sequences_;
   const SequenceRuns& runs_;
 };
+
+/// A mask that differs from score to score seldom hides or shows all of a short sequence, so its
+/// summary is not worth reading.
+template <Features kOn>
+IOATTN_DEVICE bool is_always_partial(const rules::SideMasks& masks) {
+  return kOn.mask != 0 && kOn.block_mask == 0 && kOn.mask_mod == 0 && masks.dense.mask.rows > 1 &&
+         masks.dense.mask.columns > 1;
+}
 
 /// This source of the bias holds a warp's part of one head in registers.
 template <int kColumns>

@@ -1,6 +1,6 @@
-// Tiles in shared memory. They lie in panels that are 128 bytes wide, in which a row's 16-byte
-// vectors are permuted by the row's number, so that eight rows of one column lie in different
-// banks.
+// Tiles in shared memory. They lie in panels that are 128 or 64 bytes wide, in which a row's
+// 16-byte vectors are permuted by the row's number, so that eight rows of one column lie in
+// different banks.
 #pragma once
 
 #include "cuda/common/fragment.cuh"
@@ -10,7 +10,7 @@ namespace ioattn::cuda::sm80 {
 
 /// Views a tile from one corner on. As an operand, its inner axis runs down the rows, or else along
 /// them.
-template <Element kElement, int kRows, bool kIsDown>
+template <Element kElement, int kRows, bool kIsDown, int kPanel = kPanelBytes>
 struct View {
   static constexpr bool kDown = kIsDown;
   static constexpr int kBytes = bytes_of(kElement);
@@ -24,21 +24,21 @@ struct View {
   template <class T = char>
   [[nodiscard]] IOATTN_DEVICE T* at(u32 lane_row, u32 lane_column, u32 down, u32 across) const {
     const u32 byte = (column + lane_column) * kBytes;
-    const u32 own = (byte / kPanelBytes * kRows + row + lane_row) * kPanelBytes +
-                    (byte % kPanelBytes ^ lane_row % 8 * Vec16B::kBytes);
+    const u32 own = (byte / kPanel * kRows + row + lane_row) * kPanel +
+                    (byte % kPanel ^ lane_row % 8 / (kPanelBytes / kPanel) * Vec16B::kBytes);
     const u32 step = across * kBytes;
     const u32 within = step % Vec16B::kBytes;
-    const u32 beyond = (step / kPanelBytes * kRows + down) * kPanelBytes + within;
-    return reinterpret_cast<T*>(bytes + (own ^ (step % kPanelBytes - within)) + beyond);
+    const u32 beyond = (step / kPanel * kRows + down) * kPanel + within;
+    return reinterpret_cast<T*>(bytes + (own ^ (step % kPanel - within)) + beyond);
   }
 
   /// A warp writes one block of Packed, `across` columns on.
-  IOATTN_DEVICE void write_block(const u32 (&block)[4], int across, int lane) const {
+  IOATTN_DEVICE void write_block(const u32 (&block)[4], int across, int lane, int down = 0) const {
     if constexpr (ptx::kCodePath >= 90) {
-      ptx::stmatrix(ptx::shared_address(at(lane % 16, lane / 16 * 8, 0, across)), block);
+      ptx::stmatrix(ptx::shared_address(at(lane % 16, lane / 16 * 8, down, across)), block);
     } else {
       IOATTN_UNROLL for (int i = 0; i < 4; ++i)
-        *at<u32>(thread_row(0, lane), thread_column(lane), i % 2 * 8, across + i / 2 * 8) =
+        *at<u32>(thread_row(0, lane), thread_column(lane), down + i % 2 * 8, across + i / 2 * 8) =
             block[i];
     }
   }
@@ -46,15 +46,17 @@ struct View {
   /// A warp rounds its values, and writes them.
   template <int kBands, int kColumns>
   IOATTN_DEVICE void write(Accumulator<kColumns> (&bands)[kBands]) const {
-    IOATTN_UNROLL for (int r = 0; r < 2 * kBands; ++r) {
-      IOATTN_UNROLL for (int c = 0; c < kColumns / 4; c += 2) {
-        const float* x = &bands[r / 2].at(r % 2, c);
-        char* to = at(thread_row(0), thread_column(), 8 * r, column_offset(c));
-        if constexpr (kElement == Element::fp32) {
-          *reinterpret_cast<ptx::Float2*>(to) = {x[0], x[1]};
-        } else {
-          *reinterpret_cast<u32*>(to) = ptx::pack<kElement>(x[0], x[1]);
-        }
+    IOATTN_UNROLL for (int band = 0; band < kBands; ++band) {
+      if constexpr (kElement == Element::fp32) {
+        bands[band].for_each([&](float& x, int r, int c) {
+          if (c % 2 != 0) return;
+          *at<ptx::Float2>(thread_row(0), thread_column(), band * kWarpRows + 8 * r,
+                           column_offset(c)) = {x, bands[band].at(r, c + 1)};
+        });
+      } else {
+        const Packed<kColumns> packed = bands[band].template pack<kElement>();
+        IOATTN_UNROLL for (int i = 0; i < kColumns / 16; ++i)
+          write_block(packed.blocks[i], 16 * i, ptx::lane(), band * kWarpRows);
       }
     }
   }
@@ -63,16 +65,21 @@ struct View {
 /// All `kThreads` of a block load and store it together.
 template <Element kElement, int kRows, int kColumns, int kThreads>
 class alignas(kPanelBytes) SharedTile {
+  static constexpr TileShape kShape = {bytes_of(kElement), kRows, kColumns, kThreads};
+  static constexpr int kPanel = kShape.panel_bytes();
+
  public:
   static constexpr int kWidth = kColumns;
 
   /// Returns an operand for an MMA that sums along the rows.
-  IOATTN_DEVICE View<kElement, kRows, false> rows(u32 row = 0, u32 column = 0) {
+  IOATTN_DEVICE View<kElement, kRows, false, kPanel> rows(u32 row = 0, u32 column = 0) {
     return {bytes_, row, column};
   }
 
   /// Returns an operand for an MMA that sums down the columns.
-  IOATTN_DEVICE View<kElement, kRows, true> columns(u32 column = 0) { return {bytes_, 0, column}; }
+  IOATTN_DEVICE View<kElement, kRows, true, kPanel> columns(u32 column = 0) {
+    return {bytes_, 0, column};
+  }
 
   /// Starts to load the panels of the first `kUsed` columns, with zeros for what the region lacks
   /// and for the marked rows.
@@ -85,9 +92,10 @@ class alignas(kPanelBytes) SharedTile {
 
   /// A warp zeroes those of the 16 rows from `first` on that have a bit in `marks`.
   IOATTN_DEVICE void clear_rows(int first, u32 marks) {
-    IOATTN_NO_UNROLL for (int row = ptx::lane() / kPanelVecs; row < kWarpRows; row += 4) {
+    IOATTN_NO_UNROLL for (int row = ptx::lane() / kPanelVecs; row < kWarpRows;
+                          row += 32 / kPanelVecs) {
       IOATTN_NO_UNROLL for (int byte = ptx::lane() % kPanelVecs * Vec16B::kBytes;
-                            byte < kColumns * kBytes; byte += kPanelBytes) {
+                            byte < kColumns * kBytes; byte += kPanel) {
         if ((marks >> row & 1) != 0) Vec16B{}.store(rows(first).at(row, byte / kBytes, 0, 0));
       }
     }
@@ -102,13 +110,13 @@ class alignas(kPanelBytes) SharedTile {
 
  private:
   static constexpr int kBytes = bytes_of(kElement);
-  static constexpr int kPanelVecs = kPanelBytes / Vec16B::kBytes;
+  static constexpr int kPanelVecs = kPanel / Vec16B::kBytes;
   static constexpr int kRowsAtOnce = kThreads / kPanelVecs;
 
   /// This is rare, so its code is short rather than fast.
   template <int kUsed>
   IOATTN_DEVICE void load_unmarked(const Region& from, const RowMarks& marks) {
-    constexpr u32 kRowVecs = round_up(kUsed * kBytes, kPanelBytes) / Vec16B::kBytes;
+    constexpr u32 kRowVecs = round_up(kUsed * kBytes, kPanel) / Vec16B::kBytes;
     IOATTN_NO_UNROLL for (u32 i = ptx::fresh_thread(); i < kRows * kRowVecs; i += kThreads) {
       const auto row = static_cast<int>(i / kRowVecs);
       const auto byte = static_cast<int>(i % kRowVecs * Vec16B::kBytes);
@@ -126,7 +134,7 @@ class alignas(kPanelBytes) SharedTile {
     static_assert(kRows % kRowsAtOnce == 0);
     char* far = region.data + (row * region.row_stride + byte);
     IOATTN_UNROLL for (int down = 0; down < kRows; down += kRowsAtOnce) {
-      IOATTN_UNROLL for (int first = 0; first < kUsed * kBytes; first += kPanelBytes) {
+      IOATTN_UNROLL for (int first = 0; first < kUsed * kBytes; first += kPanel) {
         const bool exists = row < region.rows - down && byte < region.row_bytes - first;
         visit(rows().at(row + down % 8, byte / kBytes, down / 8 * 8, first / kBytes), far + first,
               exists);
@@ -135,7 +143,7 @@ class alignas(kPanelBytes) SharedTile {
     }
   }
 
-  char bytes_[tile_bytes(kElement, kRows, kColumns)];
+  char bytes_[kShape.size()];
 };
 
 }  // namespace ioattn::cuda::sm80

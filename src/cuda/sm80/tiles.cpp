@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "cuda/launch/options.h"
+#include "cuda/launch/staging.h"
 
 namespace ioattn::cuda::sm80 {
 namespace {
@@ -76,6 +77,10 @@ Tile widest_tile(int width, Build& build, const Target& target, OfferAll offer_a
   }
 }
 
+int bias_bytes(const Problem& problem) {
+  return has_tiled_bias(problem) ? features_of(problem).bias : 0;
+}
+
 }  // namespace
 
 int register_budget(const Build& build) {
@@ -100,6 +105,7 @@ ForwardKernel forward_kernel(const Problem& problem, const Target& target) {
   const auto offer_all = [&](int width, Choice<ForwardTile>& choice) {
     for (ForwardTile tile : kForwardTiles) {
       tile.width = width;
+      tile.bias = bias_bytes(problem);
       choice.offer(tile, tile.bands * (min(traits.v_dim, width) + tile.keys) / 2);
     }
   };
@@ -114,6 +120,7 @@ BackwardKernel backward_kernel(const Problem& problem, const Target& target) {
   const auto offer_all = [&](int width, Choice<BackwardTile>& choice) {
     for (BackwardTile tile : kBackwardTiles) {
       tile.width = width;
+      tile.bias = bias_bytes(problem);
       for (tile.stages = tile.slices(traits) > 1 ? 1 : 2; tile.stages > 0; --tile.stages)
         choice.offer(tile, tile.bands * (width + tile.queries) / tile.sharers());
     }

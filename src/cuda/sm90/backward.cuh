@@ -25,8 +25,8 @@
 // Without a cluster, the groups ping-pong on named barriers 1 and 2, which count 256 threads.
 //
 // Transposed, P and dS are left operands as they lie in the registers. Only dQ, which sums over all
-// of the work tile's keys, needs dS in shared memory. Above dim 128 a group cannot hold 64 whole
-// rows of dK and dV. The groups then share 64 keys, and divide the scores' and the gradients'
+// of the work tile's keys, needs dS in shared memory. In the widest tile a group cannot hold 64
+// whole rows of dK and dV. The groups then share 64 keys, and divide the scores' and the gradients'
 // columns. A cluster of two blocks then shares the work tile, as dQ's sums over only 64 keys would
 // be too many for the L2 cache.
 //
@@ -42,7 +42,8 @@
 
 namespace ioattn::cuda::sm90 {
 
-template <KernelTraits kTraits, BackwardTile kTile>
+/// The group computes `kPanels` of dQ.
+template <KernelTraits kTraits, BackwardTile kTile, int kPanels>
 class BackwardConsumer {
  public:
   IOATTN_DEVICE BackwardConsumer(const BackwardParams& p, BackwardShared<kTraits, kTile>& shared,
@@ -105,39 +106,49 @@ class BackwardConsumer {
 
   IOATTN_DEVICE void store_gradients(const WorkTile& work) {
     const float gain = kDropout ? p_.dropout_gain : 1;
-    const auto store = [&](const auto& gradient, const MappedTensor& tensor) {
-      const Origin origin = key_rows_in(tensor, work.sequence, work.head).down(first_key(work));
-      epilogue_buffer().store(gradient.template pack<kElement>(), origin, group_column());
+    const auto origin = [&](const MappedTensor& tensor) {
+      return key_rows_in(tensor, work.sequence, work.head - p_.first_split).down(first_key(work));
     };
     if constexpr (kDropout) dv_.scale_rows({gain, gain});
     dk_.scale_rows({p_.scale * gain, p_.scale * gain});
-    store(dv_, p_.dv);
-    store(dk_, p_.dk);
+    epilogue_buffer().store(dv_.template pack<kElement>(), origin(p_.dv), group_column());
+    epilogue_buffer().store(dk_.template pack<kElement>(), origin(p_.dk), group_column());
   }
 
   IOATTN_DEVICE void mainloop(int steps) {
     k_.consumer_wait();
     v_.consumer_wait();
-    ping_pong_.sync();
-    start_scores(q_);
-    start_dp(q_);
-    ping_pong_.arrive();
-    fetch_bits(q_);
-    differentiate();
-    int left = steps - 1;
-    const auto step = [&] {
-      if constexpr (kOwnKeys) {
-        step_ping_pong();
-      } else {
-        step_cooperative();
-      }
-      differentiate();
-      --left;
-    };
+    if constexpr (kTile.has_third_panel()) {
+      IOATTN_NO_UNROLL for (; steps > 0; --steps)
+        step_in_three_turns();
+      v_.consumer_release();
+      k_.consumer_release();
+      store_gradients(queue_.work());
+    } else {
+      first_step();
+      repeat(steps - 1, [&] {
+        if constexpr (kOwnKeys) {
+          step_ping_pong();
+        } else {
+          step_cooperative();
+        }
+        differentiate();
+      });
+      v_.consumer_release();
+      last_step();
+    }
+  }
+
+  template <class Step>
+  IOATTN_DEVICE void repeat(int left, Step step) {
     SavedSums<kDkColumns> dk;
     SavedSums<kDvColumns> dv;
     sum_in_runs<kTraits, kTile.queries>(
-        left, step,
+        left,
+        [&] {
+          step();
+          --left;
+        },
         [&] {
           dk.save(dk_);
           dv.save(dv_);
@@ -146,8 +157,15 @@ class BackwardConsumer {
           dk.restore(dk_);
           dv.restore(dv_);
         });
-    v_.consumer_release();
-    last_step();
+  }
+
+  IOATTN_DEVICE void first_step() {
+    ping_pong_.sync();
+    start_scores(q_);
+    start_dp(q_);
+    ping_pong_.arrive();
+    fetch_bits(q_);
+    differentiate();
   }
 
   /// Adds one tile's gradients, and starts the next tile's S and dP. The groups ping-pong on the
@@ -213,7 +231,43 @@ class BackwardConsumer {
     // dK and dV go first, as dQ may have to wait in the epilogue buffer for its semaphore.
     store_gradients(queue_.work());
     add_dq<0>(meta);
-    if constexpr (kTile.subtiles() > 1) add_dq<1>(meta);
+    if constexpr (kTile.clustered()) add_dq<1>(meta);
+  }
+
+  /// Beside three panels of dK, the registers hold only one tile of fp32 values at a time. So P is
+  /// rounded before dP starts, and a group takes three turns on the tensor cores. None are left for
+  /// long sums.
+  IOATTN_DEVICE void step_in_three_turns() {
+    ping_pong_.sync();
+    start_scores(q_);
+    ping_pong_.arrive();
+    fetch_bits(q_);
+    step_.weigh(q_.stage(), [&] { return present_tile(); });
+    weights_ = step_.scores.template pack<kElement>();
+
+    ping_pong_.sync();
+    start_dp(q_);
+    start_dv();
+    ping_pong_.arrive();
+    finish_dv<0>();
+    step_.differentiate(q_.stage(), weights_);
+    ds_ = step_.dp.template pack<kElement>();
+    exchange_.write(weights_, ds_, warp_key(), group_query());
+
+    const QueryMetadata meta = shared_.stage_metadata[q_.stage()];
+    ping_pong_.sync();
+    if constexpr (kPanels == 2) start_dq<0>();  // By the second group's turn, all of dS is there.
+    start_dk();
+    if constexpr (kPanels == 2) {
+      wgmma_wait<1>(dq_);
+      add_dq<0>(meta);
+    }
+    start_dq<kPanels - 1>();
+    ping_pong_.arrive();
+    finish_dk<1>();
+    wgmma_wait<0>(dq_);
+    exchange_.release();
+    add_dq<kPanels - 1>(meta);
   }
 
   template <int kInner, class Result, class Left, class Right>
@@ -249,10 +303,13 @@ class BackwardConsumer {
     return {work.sequence, meta.head, meta.query + group_query(), first_key(work)};
   }
 
+  [[nodiscard]] IOATTN_DEVICE WarpTile<true> present_tile() const {
+    return tile_of(shared_.stage_metadata[q_.stage()]);
+  }
+
   /// Turns S and dP into P and dS, rounds them, and passes them to the other groups.
   IOATTN_DEVICE void differentiate() {
-    const auto tile = [&] { return tile_of(shared_.stage_metadata[q_.stage()]); };
-    step_.differentiate(q_.stage(), tile, warp_);
+    step_.differentiate(q_.stage(), [&] { return present_tile(); }, warp_);
     weights_ = step_.scores.template pack<kElement>();
     ds_ = step_.dp.template pack<kElement>();
     exchange_.write(weights_, ds_, warp_key(), group_query());
@@ -276,11 +333,13 @@ class BackwardConsumer {
     }
   }
 
+  template <int kPanel = 0>
   IOATTN_DEVICE void start_dq() {
-    if constexpr (kOwnKeys) exchange_.gather(warp_);
+    if constexpr (kOwnKeys && kPanel == 0) exchange_.gather(warp_);
     const DqPart<kTile> part = {group()};
     multiply<kTile.keys()>(dq_, exchange_.ds().columns(part.row(0)),
-                           shared_.k[k_.stage()].columns(part.column()), false);
+                           shared_.k[k_.stage()].columns(part.column() + kPanel * kPanelColumns),
+                           false);
     if constexpr (kTile.clustered()) {
       multiply<kTile.keys()>(dq_, exchange_.wait_for_peer_ds().columns(),
                              shared_.peer_k.at[0].columns(group() * kPanelColumns), true);
@@ -329,14 +388,20 @@ class BackwardConsumer {
 template <KernelTraits kTraits, BackwardTile kTile>
 IOATTN_DEVICE void backward(const BackwardParams& p) {
   auto& shared = ptx::shared_memory<BackwardShared<kTraits, kTile>>();
+  clear_padding<kTile.columns>(shared.k, shared.v, shared.q, shared.dout);
   const auto produce = [&](int warp) {
     const BackwardProducer<kTraits, kTile> producer = {p, shared};
     if (warp == 0) producer.schedule_and_load_keys();
     if (warp == 1) producer.load_queries();
     if (warp >= 2) DqStoreWarp<kTraits, kTile>(p.query_tiles, shared, warp - 2).run();
   };
-  run_warp_specialized<kTile.kGroups, kTile.clustered()>(
-      shared, produce, [&](int warp) { BackwardConsumer<kTraits, kTile>(p, shared, warp).run(); });
+  const auto consume = [&](int warp) {
+    if constexpr (kTile.has_third_panel()) {
+      if (warp >= kGroupWarps) return BackwardConsumer<kTraits, kTile, 2>(p, shared, warp).run();
+    }
+    BackwardConsumer<kTraits, kTile, 1>(p, shared, warp).run();
+  };
+  run_warp_specialized<kTile.kGroups, kTile.clustered()>(shared, produce, consume);
 }
 
 }  // namespace ioattn::cuda::sm90

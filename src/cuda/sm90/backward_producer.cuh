@@ -15,13 +15,13 @@ struct BackwardProducer {
   IOATTN_DEVICE void schedule_and_load_keys() const {
     const auto plan = [&](const rules::Tiling::Place& place, BackwardWorkTile& work) {
       work.tile = scheduler().tile_at(place);
-      work.first_query_tile = scheduler().first_index(place);
+      work.share = scheduler().share_of(place, work.tile);
       work.steps = count_steps(work);
     };
     PipelineState k(shared.k_pipeline);
     PipelineState v(shared.v_pipeline);
     shared.queue.schedule_all(p.schedule, p.sequences, scheduler().heavy(), plan,
-                              [&](const WorkTile& work) {
+                              [&](const BackwardWorkTile& work) {
                                 if (work.steps == 0) return;
                                 load_keys(work, k, v);
                                 k.advance();
@@ -29,9 +29,10 @@ struct BackwardProducer {
                               });
   }
 
-  IOATTN_DEVICE void load_keys(const WorkTile& work, const PipelineState<kTile.key_stages>& k,
+  IOATTN_DEVICE void load_keys(const BackwardWorkTile& work,
+                               const PipelineState<kTile.key_stages>& k,
                                const PipelineState<1>& v) const {
-    const int kv_head = work.head / p.head_splits;
+    const int kv_head = work.share.kv_head;
     const Origin keys = keys_in(p.k, work.sequence, kv_head);
     const Origin values = keys_in(p.v, work.sequence, kv_head);
     const int first_of_work = work.tile * kTile.kWorkTileKeys;
@@ -42,9 +43,10 @@ struct BackwardProducer {
     const auto once = ptx::Eviction::first();
     LoadBarrier& own = shared.keys_loaded;
     v.producer_acquire();
-    shared.v.template load<kTraits.v_dim>(values.down(first), marks(first), own, v.full(), once);
-    shared.k[k.producer_acquire()].template load<kTraits.dim>(keys.down(first), marks(first), own,
-                                                              k.full(), once);
+    shared.v.template load<kTile.columns.values>(values.down(first), marks(first), own, v.full(),
+                                                 once);
+    shared.k[k.producer_acquire()].template load<kTile.columns.keys>(keys.down(first), marks(first),
+                                                                     own, k.full(), once);
     if constexpr (kTile.clustered()) {
       const int rank = ptx::rank_in_cluster();
       const int others = first_key_of<kTile>(work, rank ^ 1);
@@ -58,8 +60,8 @@ struct BackwardProducer {
     return !kOn.skips_cells() || p.by_key.same_for_all_heads();
   }
 
-  [[nodiscard]] IOATTN_DEVICE int count_steps(const WorkTile& work) const {
-    const int first = work.head * p.group;
+  [[nodiscard]] IOATTN_DEVICE int count_steps(const BackwardWorkTile& work) const {
+    const int first = work.share.first_head;
     if (heads_agree()) return scheduler().query_tiles(work, first).count() * p.group;
     int steps = 0;
     IOATTN_NO_UNROLL for (int head = first; head < first + p.group; ++head)
@@ -71,10 +73,10 @@ struct BackwardProducer {
   /// heads: under a causal mask the work tiles of a KV head then all read the same queries in the
   /// same order.
   template <class Visit>
-  IOATTN_DEVICE void for_each_step(const WorkTile& work, Visit visit) const {
+  IOATTN_DEVICE void for_each_step(const BackwardWorkTile& work, Visit visit) const {
     const int head_interleave = heads_agree() ? p.group : 1;
-    IOATTN_NO_UNROLL for (int first = work.head * p.group; first < (work.head + 1) * p.group;
-                          first += head_interleave) {
+    IOATTN_NO_UNROLL for (int first = work.share.first_head;
+                          first < work.share.first_head + p.group; first += head_interleave) {
       scheduler().query_tiles(work, first).for_each([&](int tile, bool partial) {
         IOATTN_NO_UNROLL for (int head = first; head < first + head_interleave; ++head)
           visit(head, tile, partial);
@@ -125,12 +127,11 @@ struct BackwardProducer {
   [[nodiscard]] IOATTN_DEVICE DqMetadata dq_metadata_for(const BackwardWorkTile& work, int head,
                                                          int tile) const {
     const QueryTiles& tiles = p.query_tiles;
-    const int index = work.first_query_tile + scheduler().index_within(work, head, tile);
+    const int index = scheduler().index_of(work, head, tile);
     if (tiles.dq_semaphores == nullptr) return {.index = index};
     const int earlier = scheduler().earlier_key_tiles(work, head, tile).count();
-    const bool reduces_in_kernel =
-        // The test that is known at compile time saves registers.
-        kOn.block_mask == 0 && kOn.mask_mod == 0 && tiles.reduces_in_kernel;
+    // The test that is known at compile time saves registers.
+    const bool reduces_in_kernel = kOn.mask_mod == 0 && tiles.reduces_in_kernel;
     const int later =
         reduces_in_kernel ? scheduler().key_tiles(work, head, tile).count() - earlier - 1 : -1;
     return {.index = index,
@@ -151,12 +152,12 @@ struct BackwardProducer {
     LoadBarrier& own = shared.queries_loaded;
     const u32 stage = q.producer_acquire();
     shared.stage_metadata[stage] = meta;
-    shared.q[stage].template load<kTraits.dim>(queries, marks, own, q.full(), eviction,
-                                               sizeof(shared.statistics[0]));
+    shared.q[stage].template load<kTile.columns.keys>(queries, marks, own, q.full(), eviction,
+                                                      sizeof(shared.statistics[0]));
     ptx::tma_load(ptx::shared_address(&shared.statistics[stage]), &p.statistics,
                   {{0, meta.dq.index, 0, 0}}, q.full());
-    shared.dout[dout.producer_acquire()].template load<kTraits.v_dim>(gradients, marks, own,
-                                                                      dout.full(), eviction);
+    shared.dout[dout.producer_acquire()].template load<kTile.columns.values>(gradients, marks, own,
+                                                                             dout.full(), eviction);
   }
 
   [[nodiscard]] IOATTN_DEVICE auto scheduler() const {

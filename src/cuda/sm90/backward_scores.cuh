@@ -63,6 +63,23 @@ class StepScores {
     gradient.finish(scores, dp, kept_);
   }
 
+  /// These two are differentiate() in halves, for scores that no option changes or drops. Before
+  /// each, its MMA must be the last in flight.
+  template <class Place>
+  IOATTN_DEVICE void weigh(u32 stage, Place tile) {
+    static_assert(!kOn.nonlinear() && !kOn.adds_to_scores() && kOn.dropout == 0);
+    look_ahead(stage);
+    wgmma_wait<0>(scores);
+    find_exponents(stage, score_hook<kTraits>(p_, tile()), tile);
+    gradient_of(stage).exponentiate(scores);
+  }
+
+  IOATTN_DEVICE void differentiate(u32 stage, const Packed<kQueries>& weights) {
+    wgmma_wait<0>(dp);
+    scores = Accumulator<kQueries>::template unpack<kTraits.element>(weights);
+    gradient_of(stage).finish(scores, dp, kept_);
+  }
+
  private:
   static constexpr Features kOn = kTraits.features;
   static constexpr bool kEarlyLses = lse_timing(kOn, kTile) == LseTiming::early;

@@ -9,7 +9,7 @@
 namespace ioattn::cuda::sm90 {
 
 struct BackwardWorkTile : WorkTile {
-  int first_query_tile;  ///< The sequence starts here in QueryTiles.
+  Share share;
 };
 
 /// Returns the block's rank in its cluster.
@@ -49,7 +49,7 @@ enum class LseTiming : char { early, between, late };
 IOATTN_RULE LseTiming lse_timing(Features on, BackwardTile tile) {
   if (on.dropout != 0 || on.adds_to_scores()) return LseTiming::between;
   if (tile.queries > 64) return LseTiming::late;
-  return on.nonlinear() ? LseTiming::between : LseTiming::early;
+  return on.nonlinear() || tile.has_third_panel() ? LseTiming::between : LseTiming::early;
 }
 
 template <KernelTraits kTraits, BackwardTile kTile>
@@ -58,11 +58,11 @@ struct BackwardShared {
   using Queue = WorkQueue<BackwardWorkTile, kTile.clustered()>;
 
   SharedTile<kTile.keys(), kTile.width> k[kTile.key_stages];
-  SharedTile<kTile.keys(), kTile.width> v;
+  SharedTile<kTile.keys(), kTile.v_width()> v;
   SharedTile<kTile.queries, kTile.width> q[kTile.query_stages];
-  SharedTile<kTile.queries, kTile.width> dout[kTile.dout_stages];
+  SharedTile<kTile.queries, kTile.v_width()> dout[kTile.dout_stages];
   ExchangeTiles<kTile> exchange;
-  EpilogueBuffer<2 / kTile.subtiles()> epilogue_buffers[kTile.kWarps];
+  EpilogueBuffer<2 / kTile.blocks()> epilogue_buffers[kTile.kWarps];
   Tiles<BiasTile<bias_element(kTraits.element, kTraits.features), kTile.queries, kGroupRows>,
         kTile.holds_bias * kTile.kGroups>
       bias;

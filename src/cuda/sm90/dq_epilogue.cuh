@@ -25,9 +25,9 @@ class DqEpilogue {
   IOATTN_DEVICE void add(Tile& dq, const QueryMetadata& meta, const WorkTile& work) {
     auto& epilogue_buffer = acquire_buffer();
     if (!ptx::any_lane(meta.dq.is_last != 0)) {
-      epilogue_buffer.leave(dq, kSubtile);
-    } else if constexpr (kSubtile == 0) {
-      finish_sum(dq, meta, work);
+      epilogue_buffer.leave(dq, kTile.clustered() ? kSubtile : 0);
+    } else if constexpr (kSubtile == 0 || !kTile.clustered()) {
+      finish_sum<kSubtile>(dq, meta, work);
     }
     epilogue_.full().arrive();
     epilogue_.advance();
@@ -44,33 +44,44 @@ class DqEpilogue {
 
   [[nodiscard]] IOATTN_DEVICE DqPart<kTile> part() const { return {group()}; }
 
-  [[nodiscard]] IOATTN_DEVICE DqUnit* sums(const DqMetadata& meta) const {
-    return part().sums(p_.query_tiles, meta.index, warp_ % kGroupWarps);
-  }
-
-  static IOATTN_DEVICE void add_accumulated(Tile& dq, const DqUnit* sums) {
+  /// Adds the sums of the earlier contributors, of which the band has so many more `units`.
+  static IOATTN_DEVICE void add_accumulated(Tile& dq, const DqUnit* sums, int units) {
     constexpr int kUnits = kPanelColumns / DqUnit::kColumns;
-    ptx::Float4 fours[kUnits];
-    IOATTN_UNROLL for (int unit = 0; unit < kUnits; ++unit)
-      fours[unit] =
-          ptx::load_fresh(reinterpret_cast<const ptx::Float4*>(sums + unit) + ptx::lane());
-    IOATTN_UNROLL for (int i = 0; i < 4 * kUnits; ++i)
-      dq.values[i] += fours[i / 4].values[i % 4];
+    constexpr int kAtOnce = kTile.has_third_panel() ? 2 : kUnits;
+    IOATTN_UNROLL for (int first = 0; first < kUnits; first += kAtOnce) {
+      ptx::Float4 fours[kAtOnce] = {};
+      IOATTN_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+        const auto* own = reinterpret_cast<const ptx::Float4*>(sums + first + i) + ptx::lane();
+        if (first + i < units) fours[i] = ptx::load_fresh(own);
+      }
+      IOATTN_UNROLL for (int i = 0; i < 4 * kAtOnce; ++i)
+        dq.values[4 * first + i] += fours[i / 4].values[i % 4];
+    }
   }
 
+  template <int kPanel>
   IOATTN_DEVICE void finish_sum(Tile& dq, const QueryMetadata& meta, const WorkTile& work) {
-    dq_ready_.consumer_wait();
-    dq_ready_.advance();
-    if (!ptx::any_lane(meta.dq.is_first != 0)) add_accumulated(dq, sums(meta.dq));
+    if constexpr (kPanel == 0) {
+      dq_ready_.consumer_wait();
+      dq_ready_.advance();
+    }
+    const int column = part().column() + kPanel * kPanelColumns;
+    const int units = part().units(column);
+    const auto sums = [&] {
+      return part().sums(p_.query_tiles, meta.dq.index, warp_ % kGroupWarps, column);
+    };
+    if (!ptx::any_lane(meta.dq.is_first != 0)) add_accumulated(dq, sums(), units);
     const float scale = p_.scale * (kTraits.features.dropout != 0 ? p_.dropout_gain : 1);
     dq.scale_rows({scale, scale});
     const Origin origin = queries_in(p_.dq, work.sequence, meta.head);
     shared_.epilogue_buffers[warp_].store(dq.pack<kTraits.element>(),
                                           origin.down(meta.query + part().row(warp_ % kGroupWarps)),
-                                          part().column());
+                                          column);
 
     static_assert(sizeof dq == ptx::kLineBytes);
-    ptx::discard_line(reinterpret_cast<char*>(sums(meta.dq)) + ptx::fresh_lane() * ptx::kLineBytes);
+    const int byte = ptx::fresh_lane() * ptx::kLineBytes;
+    if (byte < units * int{sizeof(DqUnit)})
+      ptx::discard_line(reinterpret_cast<char*>(sums()) + byte);
   }
 
   const BackwardParams& p_;

@@ -40,9 +40,17 @@ struct DqPart {
   }
   [[nodiscard]] IOATTN_DEVICE int column() const { return kTile.dq_column(number()); }
 
-  /// Returns the sums of one of the group's warps, in tile `index`.
-  [[nodiscard]] IOATTN_DEVICE DqUnit* sums(const QueryTiles& tiles, int index, int warp) const {
-    return dq_accum<kTile.queries, kTile.width>(tiles, index, row(warp), column());
+  /// Counts the accumulator's units in the panel from `column` on.
+  static IOATTN_DEVICE int units(int column) {
+    const int columns =
+        kTile.columns.keys == kTile.width ? kPanelColumns : kTile.columns.keys - column;
+    return min(columns, int{kPanelColumns}) / DqUnit::kColumns;
+  }
+
+  /// Returns the sums of one of the group's warps from `column` on, in tile `index`.
+  [[nodiscard]] IOATTN_DEVICE DqUnit* sums(const QueryTiles& tiles, int index, int warp,
+                                           int column) const {
+    return dq_accum<kTile.queries>(tiles, index, row(warp), column);
   }
 };
 
@@ -105,7 +113,7 @@ class DqStoreWarp {
   }
 
   IOATTN_DEVICE void deliver(const DqMetadata& meta) {
-    IOATTN_NO_UNROLL for (int subtile = 0; subtile < kTile.subtiles(); ++subtile) {
+    IOATTN_NO_UNROLL for (int subtile = 0; subtile < kTile.subtiles(part_.group); ++subtile) {
       epilogue_.consumer_wait();
       if (meta.is_last == 0) send(meta, subtile);
       epilogue_.consumer_release_thread();
@@ -122,15 +130,18 @@ class DqStoreWarp {
   }
 
   IOATTN_DEVICE void send(const DqMetadata& meta, int subtile) {
+    constexpr int kUnits = sizeof shared_.epilogue_buffers[0] / sizeof(DqUnit);
+    const int column = part_.column() + subtile * kUnits * DqUnit::kColumns;
+    const int units = min(part_.units(column), int{kUnits});
+    if (units <= 0) return;
     ptx::fence_shared_for_async();
     IOATTN_UNROLL for (int warp = 0; warp < kGroupWarps; ++warp) {
-      const auto& epilogue_buffer = shared_.epilogue_buffers[part_.group * kGroupWarps + warp];
-      DqUnit* sums =
-          part_.sums(tiles_, meta.index, warp) + subtile * (sizeof epilogue_buffer / sizeof *sums);
+      const u32 from = shared_.epilogue_buffers[part_.group * kGroupWarps + warp].address();
+      DqUnit* sums = part_.sums(tiles_, meta.index, warp, column);
       if (meta.is_first != 0) {
-        ptx::bulk_store(sums, epilogue_buffer.address(), sizeof epilogue_buffer);
+        ptx::bulk_store(sums, from, units * sizeof(DqUnit));
       } else {
-        ptx::bulk_reduce_add(sums, epilogue_buffer.address(), sizeof epilogue_buffer);
+        ptx::bulk_reduce_add(sums, from, units * sizeof(DqUnit));
       }
     }
     ptx::commit_stores();

@@ -11,8 +11,8 @@ class EpilogueBuffer {
  public:
   static constexpr int kColumns = kPanels * kPanelColumns;
 
-  /// Stores the warp's 16 rows at `origin`, from `column` on.
-  template <int kWidth>
+  /// Stores the warp's 16 rows at `origin`, from `column` on. A TrimmedTensor has `kAll` columns.
+  template <int kAll = 0, int kWidth>
   IOATTN_DEVICE void store(const Packed<kWidth>& rows, Origin origin, int column = 0) {
     const int lane = ptx::fresh_lane();
     IOATTN_UNROLL for (int first = 0; first < kWidth; first += kColumns) {
@@ -24,7 +24,7 @@ class EpilogueBuffer {
       ptx::sync_warp();
       if (ptx::elect()) {
         IOATTN_UNROLL for (int c = 0; c < count; c += kPanelColumns) {
-          ptx::tma_store(origin.map, origin.corner(column + first + c),
+          ptx::tma_store(origin.map(column + first + c, kAll), origin.corner(column + first + c),
                          tile_.address(c / kPanelColumns), ptx::Eviction::first());
         }
         ptx::commit_stores();

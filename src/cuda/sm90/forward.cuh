@@ -90,7 +90,8 @@ class QueryBand {
                            Accumulator<kTraits.v_dim>& out) {
     out.scale_rows(ends.factors);
     const Origin origin = work.out.down(warp_ * kWarpRows);
-    shared_.epilogue_buffers[warp_].store(out.template pack<kTraits.element>(), origin);
+    shared_.epilogue_buffers[warp_].template store<kTile.columns.values>(
+        out.template pack<kTraits.element>(), origin);
   }
 
  private:
@@ -108,6 +109,7 @@ template <KernelTraits kTraits, ForwardTile kTile>
 IOATTN_DEVICE void forward(const ForwardParams& p) {
   using Shared = ForwardShared<kTraits, kTile>;
   auto& shared = ptx::shared_memory<Shared>();
+  clear_padding<kTile.columns>(shared.q, shared.k);
   run_warp_specialized<kTile.groups>(
       shared, [&](int warp) { ForwardProducer<kTraits, kTile>{p, shared}.run(warp); },
       [&](int warp) {

@@ -57,8 +57,7 @@ struct ForwardProducer {
 
   IOATTN_DEVICE void run(int warp) const {
     if (warp == 0) schedule_and_load_queries();
-    if (warp == 1) load_keys();
-    if (warp == 2) load_values();
+    if (warp == 1 || warp == 2) load_keys_or_values(warp == 1);
     if constexpr (kTile.holds_bias != 0) {
       if (warp == 3) load_bias();
     }
@@ -105,6 +104,7 @@ struct ForwardProducer {
     const rules::Visibility& visibility = work.sequence.visibility;
     if (first_query >= visibility.queries || work.sequence.faulty()) return work.steps;
     const int keys = visibility.keys_of_any({first_query, first_query + kGroupRows}).end;
+    if (keys == visibility.keys) return 0;
     // To count the group's own tiles instead would read a mask's whole row once more.
     const int ahead = scheduler().key_tiles(work, ceil_div(keys, int{kTile.keys})).count();
     return min(ahead, work.steps - 1);
@@ -116,45 +116,47 @@ struct ForwardProducer {
         queries_in(p.q, work.sequence, work.head).down(work.tile * kTile.queries());
     for (int group = 0; group < kTile.groups; ++group) {
       const PipelineState state = place.in(shared.q_pipelines[group]);
-      shared.q[group][state.producer_acquire()].load(origin.down(group * kGroupRows), state.full(),
-                                                     ptx::Eviction::first());
+      shared.q[group][state.producer_acquire()].template load<kTile.columns.keys>(
+          origin.down(group * kGroupRows), state.full(), ptx::Eviction::first());
     }
     place.advance();
   }
 
-  IOATTN_DEVICE void load_keys() const {
-    ptx::prefetch_map(&p.k.map);
-    PipelineState state(shared.k_pipeline);
+  /// Two warps share this code. With a copy each, a masked kernel's loops would outgrow the 32 KB
+  /// of the instruction cache.
+  IOATTN_DEVICE void load_keys_or_values(bool of_keys) const {
+    const TrimmedTensor& tensor = of_keys ? p.k : p.v;
+    ptx::prefetch_map(&tensor.map);
+    PipelineState state(of_keys ? shared.k_pipeline : shared.v_pipeline);
     shared.queue.for_each_work_tile([&](const WorkTile& work) {
-      const Origin origin = keys_in(p.k, work.sequence, work.head / p.group);
-      const rules::Visibility visibility = work.sequence.visibility;
-      const rules::Span rows = rules::tile_span(work.tile, kTile.queries());
-      int until_request = max(work.steps - lookahead(kTraits.features), 0);
+      const Origin origin = keys_in(tensor, work.sequence, work.head / p.group);
+      int until_request = of_keys ? work.steps - 1 - lookahead(kTraits.features) : -1;
+      if (of_keys && until_request < 0) shared.queue.request_next();
       for_each_step(work, [&](int key, bool partial) {
-        if (until_request-- == 0) shared.queue.request_next();
-        const bool regular = p.prescale == 1 && visibility.sees_all(rows, {key, key + kTile.keys});
-        const u32 stage = state.producer_acquire();
-        shared.stage_metadata[stage] = {.key = key, .masks = masks_for(regular, partial)};
-        shared.k[stage].load(origin.down(key), state.full());
+        of_keys ? load_keys(work, origin, key, partial, state)
+                : load_values(work, origin, key, state);
         state.advance();
+        if (until_request-- == 0) shared.queue.request_next();
       });
     });
   }
 
-  IOATTN_DEVICE void load_values() const {
-    ptx::prefetch_map(&p.v.map);
-    PipelineState state(shared.v_pipeline);
-    shared.queue.for_each_work_tile([&](const WorkTile& work) {
-      const int kv_head = work.head / p.group;
-      const Origin origin = keys_in(p.v, work.sequence, kv_head);
-      for_each_step(work, [&](int key, bool) {
-        const RowMarks marks =
-            marks_of<kTraits.features, kTile.keys>(p.unseen, work.sequence, kv_head, key);
-        shared.v[state.producer_acquire()].load(origin.down(key), marks, shared.v_loaded,
-                                                state.full());
-        state.advance();
-      });
-    });
+  IOATTN_DEVICE void load_keys(const WorkTile& work, const Origin& origin, int key, bool partial,
+                               const PipelineState<kTile.key_stages>& state) const {
+    const rules::Span rows = rules::tile_span(work.tile, kTile.queries());
+    const bool regular =
+        p.prescale == 1 && work.sequence.visibility.sees_all(rows, {key, key + kTile.keys});
+    const u32 stage = state.producer_acquire();
+    shared.stage_metadata[stage] = {.key = key, .masks = masks_for(regular, partial)};
+    shared.k[stage].template load<kTile.columns.keys>(origin.down(key), state.full());
+  }
+
+  IOATTN_DEVICE void load_values(const WorkTile& work, const Origin& origin, int key,
+                                 const PipelineState<kTile.key_stages>& state) const {
+    const RowMarks marks =
+        marks_of<kTraits.features, kTile.keys>(p.unseen, work.sequence, work.head / p.group, key);
+    shared.v[state.producer_acquire()].template load<kTile.columns.values>(
+        origin.down(key), marks, shared.v_loaded, state.full());
   }
 
   IOATTN_DEVICE void load_bias() const {

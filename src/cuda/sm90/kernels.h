@@ -11,7 +11,11 @@ struct ForwardKernel {
   ForwardTile tile;
 
   [[nodiscard]] Geometry geometry() const {
-    return {.queries = tile.queries(), .keys = tile.keys, .persistent = true, .has_tma = true};
+    return {.queries = tile.queries(),
+            .keys = tile.keys,
+            .persistent = true,
+            .has_tma = true,
+            .holds_bias = tile.holds_bias != 0};
   }
 };
 
@@ -25,7 +29,8 @@ struct BackwardKernel {
             .cluster_size = tile.blocks(),
             .persistent = true,
             .has_tma = true,
-            .dq_width = tile.width,
+            .holds_bias = tile.holds_bias != 0,
+            .width = tile.width,
             .dq_parts = BackwardTile::kGroups * tile.blocks()};
   }
 };

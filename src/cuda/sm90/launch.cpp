@@ -7,13 +7,13 @@ namespace ioattn::cuda::sm90 {
 void add_launch(const ForwardKernel& kernel, const Problem& problem, const Arrays& arrays,
                 const CommonForward& common, LaunchList& launches) {
   const ForwardTile tile = kernel.tile;
-  const auto params = [=, bias = bias_rows(problem)](const Relocator& to) {
+  const auto params = [=, bias = bias_rows(problem, common.scores.bias)](const Relocator& to) {
     return ForwardParams{to(common),
-                         map_tensor(to(arrays.q), kGroupRows),
-                         map_tensor(to(arrays.k), tile.keys),
-                         map_tensor(to(arrays.v), tile.keys),
-                         map_tensor(to(arrays.out), kWarpRows),
-                         tile.holds_bias != 0 ? map_tensor(bias, kGroupRows) : MappedTensor{},
+                         map_trimmed(to(arrays.q), kGroupRows),
+                         map_trimmed(to(arrays.k), tile.keys),
+                         map_trimmed(to(arrays.v), tile.keys),
+                         map_trimmed(to(arrays.out), kWarpRows),
+                         tile.holds_bias != 0 ? map_tensor(to(bias), kGroupRows) : MappedTensor{},
                          arrays.v.columns};
   };
   add_persistent(kernel, common.schedule.tiling.order.size(), tile.threads(), 1, params, launches);
@@ -23,18 +23,18 @@ void add_launch(const BackwardKernel& kernel, const Problem& problem, const Arra
                 const CommonBackward& common, LaunchList& launches) {
   const BackwardTile tile = kernel.tile;
   const int record_bytes = statistics_bytes(kernel.traits.element, tile.queries);
-  const auto params = [=, bias = bias_rows(problem)](const Relocator& to) {
+  const auto params = [=, bias = bias_rows(problem, common.scores.bias)](const Relocator& to) {
     const QueryTiles& tiles = common.query_tiles;
     return BackwardParams{
         to(common),
-        map_tensor(to(arrays.q), tile.queries),
-        map_tensor(to(arrays.k), tile.keys()),
-        map_tensor(to(arrays.v), tile.keys()),
-        map_tensor(to(arrays.dout), tile.queries),
+        map_trimmed(to(arrays.q), tile.queries),
+        map_trimmed(to(arrays.k), tile.keys()),
+        map_trimmed(to(arrays.v), tile.keys()),
+        map_trimmed(to(arrays.dout), tile.queries),
         map_tensor(to(arrays.dq), kWarpRows),
         map_tensor(to(arrays.dk), kWarpRows),
         map_tensor(to(arrays.dv), kWarpRows),
-        tile.holds_bias != 0 ? map_tensor(bias, tile.queries) : MappedTensor{},
+        tile.holds_bias != 0 ? map_tensor(to(bias), tile.queries) : MappedTensor{},
         record_map(to(tiles.statistics), tiles.tiling.order.size(), record_bytes)};
   };
   add_persistent(kernel, common.schedule.tiling.order.size(), BackwardTile::threads(),

@@ -3,8 +3,6 @@
 #include <array>
 #include <bit>
 
-#include "cuda/launch/staging.h"
-
 namespace ioattn::cuda::sm90 {
 namespace {
 
@@ -31,37 +29,41 @@ TensorMap encode(void* data, const MapShape& shape) {
   return std::bit_cast<TensorMap>(map);
 }
 
+i64 halves_of(const Array& tensor) { return i64{tensor.columns} * tensor.element_bytes / 2; }
+
+TensorMap map_rows(const Array& tensor, int box_rows, int box_columns) {
+  const Rows rows = tensor.as_rows();
+  return encode(
+      rows.data,
+      {.type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+       .swizzle = CU_TENSOR_MAP_SWIZZLE_128B,
+       .extents = {halves_of(tensor), tensor.rows, MappedTensor::kSteps, MappedTensor::kSteps},
+       .strides = {rows.row_stride, MappedTensor::kFineBytes, MappedTensor::kCoarseBytes},
+       .box = {box_columns, box_rows, 1, 1}});
+}
+
 }  // namespace
 
 MappedTensor map_tensor(const Array& tensor, int box_rows) {
-  const Rows rows = tensor.as_rows();
-  const MapShape shape = {
-      .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
-      .swizzle = CU_TENSOR_MAP_SWIZZLE_128B,
-      .extents = {i64{tensor.columns} * tensor.element_bytes / 2, tensor.rows, MappedTensor::kSteps,
-                  MappedTensor::kSteps},
-      .strides = {rows.row_stride, MappedTensor::kFineBytes, MappedTensor::kCoarseBytes},
-      .box = {kPanelColumns, box_rows, 1, 1}};
-  return {.map = encode(rows.data, shape), .rows = rows, .length = tensor.rows};
+  return {map_rows(tensor, box_rows, kPanelColumns), tensor.as_rows(), tensor.rows};
+}
+
+TrimmedTensor map_trimmed(const Array& tensor, int box_rows) {
+  const int rest = round_up(tensor.columns, 8) % kPanelColumns;
+  return {map_tensor(tensor, box_rows), rest > 0 ? map_rows(tensor, box_rows, rest) : TensorMap{}};
 }
 
 TensorMap map_cache(const Array& cache, int box_rows) {
   const Rows rows = cache.as_rows();
   return encode(rows.data, {.type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
                             .swizzle = CU_TENSOR_MAP_SWIZZLE_128B,
-                            .extents = {i64{cache.columns} * cache.element_bytes / 2, cache.rows,
-                                        cache.heads, cache.batch},
+                            .extents = {halves_of(cache), cache.rows, cache.heads, cache.batch},
                             .strides = {rows.row_stride, rows.head_stride, rows.batch_stride},
                             .box = {kPanelColumns, box_rows, 1, 1}});
 }
 
-bool can_map_bias(const Problem& problem) {
-  const rules::Broadcast& bias = problem.changes.bias;
-  return bias.on() && bias.column_stride == 1 && readable_in_place(array_of(problem, bias));
-}
-
-Array bias_rows(const Problem& problem) {
-  Array bias = array_of(problem, problem.changes.bias);
+Array bias_rows(const Problem& problem, const rules::Broadcast& staged) {
+  Array bias = array_of(problem, staged);
   if (bias.rows == 1) bias.rows = problem.queries;
   return bias;
 }

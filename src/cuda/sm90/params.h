@@ -12,6 +12,15 @@ inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupRows = 64;
 inline constexpr int kPanelColumns = 64;
 
+/// TMA moves so many columns, which are the dims rounded up to a multiple of 8.
+struct Columns {
+  int keys;
+  int values;
+
+  /// Tells whether an MMA sums over more, which must then be zeros.
+  [[nodiscard]] IOATTN_RULE bool are_padded() const { return (keys | values) % 16 != 0; }
+};
+
 struct ForwardTile {
   int groups;  ///< This many consumer warp groups take 64 queries each.
   int keys;
@@ -19,6 +28,7 @@ struct ForwardTile {
   int key_stages;      ///< K and V each have this many.
   int ping_pong = 1;   ///< The groups alternate on the tensor cores.
   int holds_bias = 0;  ///< The bias comes through shared memory.
+  Columns columns = {};
 
   [[nodiscard]] IOATTN_RULE int queries() const { return groups * kGroupRows; }
   [[nodiscard]] IOATTN_RULE int threads() const { return (groups + 1) * kGroupThreads; }
@@ -29,17 +39,22 @@ struct BackwardTile {
   static constexpr int kWarps = kGroups * kGroupWarps;
   static constexpr int kWorkTileKeys = 128;
 
-  int width;  ///< A tile in shared memory has this many columns, no fewer than either dim.
+  int width;  ///< Q and K have this many columns in shared memory.
   int queries;
   int query_stages;
   int dout_stages;
   int key_stages;
   int holds_bias = 0;
+  Columns columns = {};
 
   [[nodiscard]] static IOATTN_RULE int threads() { return (kGroups + 1) * kGroupThreads; }
 
+  /// Keys of three panels leave registers and shared memory for values of only two.
+  [[nodiscard]] IOATTN_RULE bool has_third_panel() const { return width == 3 * kPanelColumns; }
+  [[nodiscard]] IOATTN_RULE int v_width() const { return has_third_panel() ? 128 : width; }
+
   /// One block has no registers for a work tile's dK and dV, so a cluster of two divides the keys.
-  [[nodiscard]] IOATTN_RULE bool clustered() const { return width > 128; }
+  [[nodiscard]] IOATTN_RULE bool clustered() const { return width > 192; }
   [[nodiscard]] IOATTN_RULE int blocks() const { return clustered() ? 2 : 1; }
   [[nodiscard]] IOATTN_RULE int keys() const { return kWorkTileKeys / blocks(); }
 
@@ -52,8 +67,11 @@ struct BackwardTile {
     return width == kPanelColumns ? 0 : part * kPanelColumns;
   }
 
-  /// In a cluster the epilogue buffers are small, and dQ's sums leave in two subtiles.
-  [[nodiscard]] IOATTN_RULE int subtiles() const { return blocks(); }
+  /// A group's sums leave in as many subtiles as fill its epilogue buffers. In a cluster those are
+  /// small, and a third panel of dQ falls to the second group.
+  [[nodiscard]] IOATTN_RULE int subtiles(int group) const {
+    return has_third_panel() ? 1 + group : blocks();
+  }
 };
 
 struct alignas(64) TensorMap {
@@ -68,18 +86,26 @@ struct MappedTensor {
   static constexpr i64 kSteps = 1 << 30;
   static constexpr i64 kCoarseBytes = kFineBytes * kSteps;
 
-  TensorMap map;  ///< Its box is one panel wide.
+  TensorMap map;  ///< Its box is a panel wide.
   Rows rows;
   int length;
 };
 
+/// TMA takes three times as long over a box that passes the end of its rows, so a short last panel
+/// has a map of its own. A kernel's parameters have no room for this in every tensor.
+struct TrimmedTensor : MappedTensor {
+  TensorMap last_panel;
+};
+
 struct ForwardParams : CommonForward {
-  MappedTensor q, k, v, out, bias;
+  TrimmedTensor q, k, v, out;
+  MappedTensor bias;
   int v_dim;
 };
 
 struct BackwardParams : CommonBackward {
-  MappedTensor q, k, v, dout, dq, dk, dv, bias;
+  TrimmedTensor q, k, v, dout;
+  MappedTensor dq, dk, dv, bias;
   /// It has a row for each tile. A plain bulk copy would do, but racecheck misreads one.
   TensorMap statistics;
 };

@@ -79,16 +79,16 @@ struct alignas(1024) SharedTile {
   }
 
   /// Starts to load `kUsed` columns from `first` on, and arrives on `done` for them and
-  /// `more_bytes`.
+  /// `more_bytes`. If they end within a panel, they must be all that the rows have.
   template <int kUsed = kColumns>
   IOATTN_DEVICE void load(Origin origin, ptx::Barrier& done,
                           ptx::Eviction eviction = ptx::Eviction::normal(), u32 more_bytes = 0,
                           int first = 0) {
     constexpr int kUsedPanels = ceil_div(kUsed, kPanelColumns);
-    done.arrive_expecting(kUsedPanels * kPanelBytes + more_bytes);
+    done.arrive_expecting(kRows * kUsed * 2 + more_bytes);
     IOATTN_UNROLL for (int panel = 0; panel < kUsedPanels; ++panel) {
-      ptx::tma_load(address(panel), origin.map, origin.corner(first + panel * kPanelColumns), done,
-                    eviction);
+      ptx::tma_load(address(panel), origin.map(panel * kPanelColumns, kUsed),
+                    origin.corner(first + panel * kPanelColumns), done, eviction);
     }
   }
 
@@ -131,6 +131,20 @@ struct alignas(1024) SharedTile {
       write_block(packed.blocks[i], row, column + 16 * i, ptx::lane());
   }
 };
+
+/// TMA leaves a tile's padding alone, so the whole block zeroes it once, before start_block().
+template <Columns kColumns, class... Arrays>
+IOATTN_DEVICE void clear_padding(Arrays&... tiles) {
+  if constexpr (kColumns.are_padded()) {
+    const auto clear = [](auto& array) {
+      auto* fours = reinterpret_cast<ptx::Float4*>(&array);
+      IOATTN_NO_UNROLL for (u32 i = threadIdx.x; i < sizeof array / sizeof *fours; i += blockDim.x)
+        fours[i] = {};
+    };
+    (clear(tiles), ...);
+    ptx::fence_shared_for_async();
+  }
+}
 
 /// Holds `kCount` tiles, which may be none.
 template <class Tile, int kCount>

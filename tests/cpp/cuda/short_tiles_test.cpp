@@ -8,6 +8,7 @@ namespace {
 Problem packed_problem(int tokens, int count) {
   static const int kOffset = 0;
   Problem problem = problem_of(DType::bfloat16, tokens, 64, 64, {});
+  problem.heads = problem.kv_heads = 64;
   problem.sequences.count = count;
   problem.sequences.query_offsets = problem.sequences.key_offsets = {&kOffset};
   return problem;
@@ -36,6 +37,19 @@ TEST(TileTable, ShortSequencesTakeTheSmallestTileThatHoldsThem) {
   EXPECT_EQ(sizes(packed_problem(4096, 100)), (std::vector{64, 32, 16}));
   EXPECT_TRUE(sizes(packed_problem(4096, 5)).empty());
   EXPECT_TRUE(sizes(packed_problem(1 << 20, 100)).empty());
+}
+
+TEST(TileTable, AFewLargeGroupsAreSplitInsteadOfShort) {
+  const auto is_short = [](int batch, int group) {
+    Problem problem = problem_of(DType::bfloat16, 64, 64, 64, {});
+    problem.batch = problem.sequences.count = batch;
+    problem.heads = group;
+    problem.kv_heads = 1;
+    return !short_backward_kernels(problem, known_targets().back(), false).empty();
+  };
+  EXPECT_TRUE(is_short(2, 4));
+  EXPECT_FALSE(is_short(2, 64));
+  EXPECT_TRUE(is_short(256, 64));
 }
 
 TEST(TileTable, ShortKernelsCompileCleanly) {

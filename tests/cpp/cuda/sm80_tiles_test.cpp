@@ -59,7 +59,7 @@ TEST(TileTable, MmaTilesFitEveryArchitecture) {
     EXPECT_LE(backward.tile.shared_bytes(element), target.shared_bytes);
     EXPECT_LE(BiasGradientTile::shared_bytes(element), target.shared_bytes);
     EXPECT_GE(forward.tile.slices(forward.build.traits) * forward.tile.width, p.v_dim);
-    EXPECT_GE(backward.geometry().dq_width, max(p.dim, p.v_dim));
+    EXPECT_GE(backward.geometry().width, max(p.dim, p.v_dim));
     EXPECT_EQ(backward.tile.dq_columns() % 16, 0);
   });
 }

@@ -19,6 +19,8 @@ std::vector<Problem> plain_problems() {
     if (dim % 64 <= 16 || compiles_everything()) add(all, DType::bfloat16, dim, dim);
   }
   for (const int dim : {64, 128, 256}) add(all, DType::float16, dim, dim);
+  for (const int dim : {72, 128})
+    all.emplace_back(problem_of(DType::bfloat16, 150, dim, dim, {})).heads = dim == 72 ? 1024 : 1;
   add(all, DType::bfloat16, 192, 128);
   add(all, DType::bfloat16, 16, 256);
   return all;

@@ -23,10 +23,10 @@ TEST(TileTable, SideKernelsCompileCleanly) {
   KernelSet<SideKernel> kernels;
   KernelSet<sm80::PrepareKernel> for_float32;
   const auto add = [&](const Geometry& tile, Architecture architecture, Element element) {
-    if (!shapes.emplace(tile.queries, tile.dq_width).second && !compiles_everything()) return;
+    if (!shapes.emplace(tile.queries, tile.width).second && !compiles_everything()) return;
     for (const Side side : {Side::prepare, Side::prepare_and_mark, Side::finish}) {
       if (side == Side::finish || element != Element::fp32)
-        kernels.insert({side, architecture, element, tile.queries, tile.dq_width});
+        kernels.insert({side, architecture, element, tile.queries, tile.width});
     }
   };
   for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
@@ -71,8 +71,7 @@ TEST(TileTable, UtilitiesCompileCleanly) {
     }
   }
   for (const Element element : {Element::fp16, Element::bf16})
-    kernels.insert(
-        {Utility::sum_head_splits, Architecture::of(kHopper), static_cast<int>(element)});
+    kernels.insert({Utility::sum_splits, Architecture::of(kHopper), static_cast<int>(element)});
   expect_clean(sources_of(kernels), kUtilities);
 }
 

@@ -68,7 +68,7 @@ class ModelCalls {
 
   void draw_sizes() {
     packed_ = one_in(3);
-    batch_ = pick({0, 1, 1, 2, 7, 64});
+    batch_ = pick({0, 1, 1, 2, 7, packed_ ? 500 : 64});
     kv_heads_ = pick({0, 1, 1, 2, 2, 8});
     heads_ = kv_heads_ * pick({1, 4, 7});
     queries_ = length();
@@ -77,7 +77,7 @@ class ModelCalls {
 
   bool one_in(int count) { return random_() % count == 0; }
   bool uses(bool listed) { return listed && one_in(2); }
-  Size length() { return pick({0, 1, 1, 5, 16, 200, 256, 1001, 4096, 40000}); }
+  Size length() { return pick({0, 1, 1, 5, 16, 30, 49, 140, 200, 256, 1001, 4096, 40000}); }
   [[nodiscard]] int v_dim() const { return model_.v_dim.value_or(model_.dim); }
 
   template <class T>

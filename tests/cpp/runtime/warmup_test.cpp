@@ -79,7 +79,7 @@ TEST_F(MockWarmupTest, TheDriverAcceptsThePlansOfAttentionWeights) {
 TEST_F(MockWarmupTest, CountsWhatItCompilesAndReads) {
   CONTINUE_IN_CHILD();
   const auto [kernels, compiled, from_disk] = counts_of(kPlain);
-  EXPECT_LE(kernels, 21);  // Seven of them serve short sequences.
+  EXPECT_LE(kernels, 23);  // Seven of them serve short sequences.
   EXPECT_EQ(compiled, kernels);
   EXPECT_EQ(from_disk, 0);
   EXPECT_EQ(system_info().cache_entries, kernels);

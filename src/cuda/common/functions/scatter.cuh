@@ -22,7 +22,7 @@ struct Scatter {
     const int rank = count_bits(peers & low_bits(lane));
     u32 later = peers & ~low_bits(lane + 1);
     IOATTN_NO_UNROLL for (int bit = 1; ptx::any_lane(later != 0); bit *= 2) {
-      const float other = ptx::shuffle(term, highest_bit(later & (0 - later)));
+      const float other = ptx::shuffle(term, lowest_bit(later));
       if (later != 0) term += other;
       later &= ~ptx::ballot((rank & bit) != 0);
     }
