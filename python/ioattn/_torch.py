@@ -357,6 +357,10 @@ def _load_value(context: Any) -> None:
 # The rest serve the benchmarks alone.
 
 
+def aten_efficient_attention_forward() -> Any:
+    return torch.ops.aten._efficient_attention_forward.default
+
+
 def aten_flash_attention_forward() -> Any:
     return torch.ops.aten._flash_attention_forward.default
 

@@ -27,7 +27,7 @@ def built_for_a_gpu(monkeypatch):
 
     def build(name, **flags):
         suite = load_suite(name, Selection(GPU, **flags))
-        assert suite.peers == ["cuDNN"]
+        assert suite.peers == ["cuDNN", "FA3"]
         return [suite.build(case) for case in suite.cases]
 
     monkeypatch.setattr(dense, "implementations", record)

@@ -118,7 +118,8 @@ class _Sample:
         batch, length, query_heads, _ = grad.shape
         self.kv_heads = heads = inputs["k"].shape[2]
         group = query_heads // heads
-        count = min(SAMPLE_SCORES[grad.device.type] // length**2, MOST_HEADS) // group
+        self.keys = inputs["k"].shape[1]
+        count = min(SAMPLE_SCORES[grad.device.type] // (length * self.keys), MOST_HEADS) // group
         self.bias_heads = sample(heads, count // batch) if "bias" in inputs else []
         entries = [first + h for first in range(0, batch * heads, heads) for h in self.bias_heads]
         chosen = torch.tensor(entries or sample(batch * heads, count), device=grad.device)
@@ -146,7 +147,7 @@ class _Sample:
         out = torch.zeros_like(grad, dtype=torch.float64)
         totals = {name: torch.zeros_like(t, dtype=torch.float64) for name, t in inputs.items()}
         entries, length, group, _ = grad.shape
-        step = max(1, CHUNK_SCORES[grad.device.type] // (entries * group * length))
+        step = max(1, CHUNK_SCORES[grad.device.type] // (entries * group * self.keys))
         for first in range(0, length, step):
             rows = slice(first, first + step)
             leaves = {name: t.detach().requires_grad_() for name, t in _cut(inputs, rows).items()}

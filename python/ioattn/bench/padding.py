@@ -25,7 +25,4 @@ class Padding:
         self.bias = peers.as_bias(self.visible, dtype)
 
     def fa2(self) -> Attention:
-        """FA2 has no padding, so each sequence's becomes a packed sequence that has no queries."""
-        queries = [part for _ in self.counts for part in (self.length, 0)]
-        keys = [part for count in self.counts for part in (count, self.length - count)]
-        return peers.packed_fa2(queries, keys, self.bias.device)
+        return peers.padded_fa2(self.counts, self.length, self.bias.device)

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ioattn._torch import aten_flash_attention_forward
+from ioattn._torch import aten_efficient_attention_forward, aten_flash_attention_forward
 from ioattn.bench.measure import Attention
 
 FA3_MODULE = "flash_attn_interface"
+FA3_MOST_PACKED = 990
 
 
 def unfused(
@@ -83,6 +84,27 @@ def packed_fa2(queries: Sequence[int], keys: Sequence[int], device: torch.device
     return attend
 
 
+def packed_efficient(lengths: Sequence[int], device: torch.device) -> Attention:
+    """Runs SDPA's memory-efficient kernel on packed tokens, as nested tensors do."""
+    cuts, longest = offsets(lengths, device), max(lengths)
+
+    def attend(*inputs: Tensor, causal: bool) -> Tensor:
+        operator, keeps_lse = aten_efficient_attention_forward(), inputs[0].requires_grad
+        out: Tensor = operator(
+            *inputs, None, cuts, cuts, longest, longest, 0.0, int(causal), keeps_lse
+        )[0]
+        return out
+
+    return attend
+
+
+def padded_fa2(counts: Sequence[int], length: int, device: torch.device) -> Attention:
+    """FA2 has no padding, so each sequence's becomes a packed sequence that has no queries."""
+    queries = [part for _ in counts for part in (length, 0)]
+    keys = [part for count in counts for part in (count, length - count)]
+    return packed_fa2(queries, keys, device)
+
+
 def load_fa3() -> ModuleType:
     """Refuses the shim's module of the same name, which would time ioattn against itself."""
     module = importlib.import_module(FA3_MODULE)
@@ -91,11 +113,22 @@ def load_fa3() -> ModuleType:
     return module
 
 
-def fa3(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    """Runs FlashAttention-3, whose early releases always return the LSE too."""
-    result = load_fa3().flash_attn_func(q, k, v, **options)
+def _output_of_fa3(result: Any) -> Tensor:
+    """Its early releases always return the LSE too."""
     out: Tensor = result[0] if isinstance(result, tuple) else result
     return out
+
+
+def fa3(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    return _output_of_fa3(load_fa3().flash_attn_func(q, k, v, **options))
+
+
+def packed_fa3(*inputs: Tensor, longest: int, causal: bool) -> Tensor:
+    """Takes q, k, v and their two tensors of offsets."""
+    if len(inputs[-1]) > FA3_MOST_PACKED:
+        raise ValueError(f"it gets at most {FA3_MOST_PACKED} sequences, as thousands make it fault")
+    attend = load_fa3().flash_attn_varlen_func
+    return _output_of_fa3(attend(*inputs, longest, longest, causal=causal))
 
 
 def _require_host_memory(size: int) -> None:

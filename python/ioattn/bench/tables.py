@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from ioattn.bench.chart import Chart, format_figure
 from ioattn.bench.results import LESS_ACCURATE, Ceilings, Cell, Outcome, Results
 
+MANY_CELLS = 100  # The ratios of so many are also given as a distribution.
 MOST_ROWS = 12  # A longer chart is printed as a sample of its rows.
 
 
@@ -103,6 +104,10 @@ def _summaries(results: Results, cells: Sequence[Cell]) -> Iterator[str]:
                 f"- vs {baseline}: geometric mean {mean:.3f}x "
                 f"over {len(ratios)} of {len(shared)} cells; worst {ratios[worst]:.3f}x ({worst})"
             )
+        if len(ratios) >= MANY_CELLS:
+            deciles = statistics.quantiles(ratios.values(), n=10)
+            behind = sum(ratio < 1 for ratio in ratios.values())
+            yield f"  deciles {', '.join(f'{x:.2f}x' for x in deciles)}; behind in {behind} cells"
     if of_peak := [share for cell in cells if (share := results.share_of_peak(cell))]:
         yield (
             f"- share of the measured peak, {format_figure(results.peak / 1e9)} GFLOP/s: "

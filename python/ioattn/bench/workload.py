@@ -25,17 +25,24 @@ class Problem(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
-    def workload(self, scores: float = 0, kv_heads: int = 0, **options: Any) -> "Workload":
+    def workload(
+        self, scores: float = 0, kv_heads: int = 0, keys: int = 0, v_dim: int = 0, **options: Any
+    ) -> "Workload":
         """Draws normal inputs for the attention that these Options describe. `scores` counts those
-        that one head sees over the batch, by default all. With `causal`, half of them count."""
+        that one head sees over the batch, by default all. With `causal`, half of them count. By
+        default k and v have the shape of q."""
         batch, length, heads, dim, dtype, device = self
+        kv_heads, keys, v_dim = kv_heads or heads, keys or length, v_dim or dim
         generator = torch.Generator(device).manual_seed(0)
-        q, k, v, grad = (
-            torch.randn(batch, length, count, dim, dtype=dtype, device=device, generator=generator)
-            for count in (heads, kv_heads or heads, kv_heads or heads, heads)
-        )
-        inputs = {"q": q, "k": k, "v": v}
-        work = 4 * heads * dim * (scores or batch * length**2) / (2 if options.get("causal") else 1)
+        draw = partial(torch.randn, batch, dtype=dtype, device=device, generator=generator)
+        inputs = {
+            "q": draw(length, heads, dim),
+            "k": draw(keys, kv_heads, dim),
+            "v": draw(keys, kv_heads, v_dim),
+        }
+        grad = draw(length, heads, v_dim)
+        visible = (scores or batch * length * keys) / (2 if options.get("causal") else 1)
+        work = 2 * heads * (dim + v_dim) * visible
         return Workload(inputs, grad, SampledCheck(options, inputs, grad), work, options=options)
 
 
@@ -53,6 +60,10 @@ class Workload:
 
     def run_by(self, attend: Attention, prepare: Prepare = dict, **given: Any) -> "Implementation":
         return Implementation(self, partial(attend, **given), prepare)
+
+    def moving_all(self) -> "Workload":
+        """Returns the same workload, for a pass that must move every input and its output."""
+        return replace(self, least_bytes=sum(x.nbytes for x in (*self.inputs.values(), self.grad)))
 
     def checked_with(self, **options: Any) -> "Workload":
         """Returns the same inputs with a new check, whose reference also has these options."""

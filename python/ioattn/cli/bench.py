@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: the first two; for dropout, the first three, and on the CPU the third; "
         "for overhead and models, the first and the third; "
         "for decode, serve and batching, forward; "
-        "for deterministic, backward; for grouped, the third; "
+        "for deterministic, backward; for grouped and power, the third; "
         "for functions, which alone has the last two, all, and on the CPU no backward pass)",
     )
     add(

@@ -78,6 +78,11 @@ class Selection:
     def masks(self) -> list[str]:
         return {None: ["none", "causal"], False: ["none"], True: ["causal"]}[self.causal]
 
+    def admits(self, dim: int, length: int, causal: bool) -> bool:
+        """Where a suite lists its calls, the flags choose among them."""
+        chosen = dim in (self.dims or [dim]) and length in (self.lengths or [length])
+        return chosen and self.causal in (None, causal)
+
     def refuse_shorter(self, suite: str, shortest: int) -> None:
         if self.lengths and min(self.lengths) < shortest:
             raise UsageError(f"--lengths: the {suite} suite needs at least {shortest}")

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 import ioattn
 from ioattn.bench import flex, peers
 from ioattn.bench.measure import Attention
-from ioattn.bench.results import FASTEST
+from ioattn.bench.results import ALIGNED, FASTEST
 from ioattn.bench.suites import Grid, Selection, Suite
 from ioattn.bench.workload import Implementation, Implementations, Problem
 
@@ -64,8 +64,12 @@ def implementations(problem: Problem, learned: bool) -> Implementations:
 
         return workload.run_by(biased)
 
+    def aligned() -> dict[str, Tensor]:
+        return {"bias": torch.nn.functional.pad(bias, (0, -length % 8))[..., :length]}
+
     return {
         "ioattn": wrap(ioattn.attention),
+        ALIGNED: workload.run_by(ioattn.attention, aligned),
         "cuDNN": wrap(partial(peers.sdpa, SDPBackend.CUDNN_ATTENTION), "attn_mask"),
         "efficient": wrap(partial(peers.sdpa, SDPBackend.EFFICIENT_ATTENTION), "attn_mask"),
         "SDPA": wrap(partial(peers.sdpa, SDPBackend.FLASH_ATTENTION), "attn_mask"),

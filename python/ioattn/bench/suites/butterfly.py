@@ -1,4 +1,4 @@
-"""Times the butterfly pattern on a long sequence, beside ioattn's dense kernel."""
+"""Times the butterfly pattern on short and long sequences, beside ioattn's dense kernel."""
 
 from functools import partial
 from itertools import product
@@ -12,7 +12,7 @@ from ioattn.bench.suites.sparse import BLOCK, block_workload
 from ioattn.bench.workload import Implementations
 
 GRIDS = {
-    "cuda": Grid(65536, 1024, (64, 128), (65536,), torch.bfloat16, (DENSE,)),
+    "cuda": Grid(65536, 1024, (64, 128), (128, 256, 512, 768, 65536), torch.bfloat16, (DENSE,)),
     "cpu": Grid(4096, 64, (64,), (4096,), torch.float32, (DENSE,)),
 }
 

@@ -14,6 +14,7 @@ from ioattn.bench.roofline import measure_ceilings
 from ioattn.bench.suites import Grid, Selection, Suite
 from ioattn.bench.workload import Implementations, Problem
 
+FUSED_PEERS = ("cuDNN", "FA3", "FA2", "efficient")
 GPU_PEERS = ("cuDNN", "FA3", "FA2", "unfused")
 GRIDS = {
     "cuda": Grid(16384, 2048, (64, 128, 256), (512, 1024, 4096, 16384), torch.bfloat16, GPU_PEERS),
@@ -50,11 +51,12 @@ def is_causal(case: Case) -> bool:
     return case["mask"] == "causal"
 
 
-def implementations(problem: Problem, causal: bool, kv_heads: int = 0) -> Implementations:
-    """By default k and v have as many heads as q."""
-    workload = problem.workload(kv_heads=kv_heads, causal=causal)
-    least_bytes = sum(tensor.nbytes for tensor in (*workload.inputs.values(), workload.grad))
-    run_by = replace(workload, least_bytes=least_bytes).run_by
+def implementations(
+    problem: Problem, causal: bool, kv_heads: int = 0, keys: int = 0, v_dim: int = 0
+) -> Implementations:
+    """By default k and v have the shape of q."""
+    workload = problem.workload(kv_heads=kv_heads, keys=keys, v_dim=v_dim, causal=causal)
+    run_by = workload.moving_all().run_by
     sdpa = partial(peers.sdpa, is_causal=causal, enable_gqa=kv_heads not in (0, problem.heads))
     flash = run_by(partial(sdpa, SDPBackend.FLASH_ATTENTION))
     return {

@@ -13,7 +13,7 @@ from ioattn.bench.workload import Implementations, Problem
 CALLS = 10  # A round has this many. Among a few short calls, the events' own cost would show.
 #: Only the dtype and the peers count, as each call has its own size.
 GRIDS = {
-    "cuda": Grid(0, 0, (), (), torch.bfloat16, ("cuDNN",)),
+    "cuda": Grid(0, 0, (), (), torch.bfloat16, ("cuDNN", "FA3")),
     "cpu": Grid(0, 0, (), (), torch.float32, ("SDPA",)),
 }
 

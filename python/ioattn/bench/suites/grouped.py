@@ -8,7 +8,9 @@ from ioattn.bench.suites import Grid, Selection, Suite, dense
 
 GROUP = 4  # This many query heads share a KV head.
 GRIDS = {
-    "cuda": Grid(16384, 32, (128,), (2048, 8192), torch.bfloat16, ("cuDNN",), fixed_heads=True),
+    "cuda": Grid(
+        16384, 32, (128,), (2048, 8192), torch.bfloat16, ("cuDNN", "FA3"), fixed_heads=True
+    ),
     "cpu": Grid(1024, 8, (128,), (256, 1024), torch.float32, ("SDPA",), fixed_heads=True),
 }
 

@@ -72,24 +72,19 @@ def document_lengths(batch: int, length: int) -> list[list[int]]:
 
 def documents(problem: Problem) -> Implementations:
     """Nobody is told that the (batch, 1, length, length) mask is causal."""
-    batch, length, heads, _, dtype, device = problem
+    batch, length, heads, _, _, device = problem
     owners = [torch.repeat_interleave(torch.tensor(s)) for s in document_lengths(batch, length)]
     owner = torch.stack(owners).to(device)
     mask = (owner[:, None, :, None] == owner[:, None, None, :]).tril_()
     workload = _masked_workload(problem, mask)
     narrow = _masked_workload(problem._replace(heads=min(heads, MATH_HEADS)), mask)
 
-    def sdpa(backend: SDPBackend, workload: Workload = workload) -> Implementation:
-        """Given the boolean mask, SDPA would convert it in every call."""
-        attend = partial(peers.sdpa, backend)
-        return workload.run_by(attend, lambda: {"attn_mask": peers.as_bias(mask, dtype)})
-
     return {
         "ioattn": workload.run_by(ioattn.attention, mask=mask),
-        "cuDNN": sdpa(SDPBackend.CUDNN_ATTENTION),
-        "efficient": sdpa(SDPBackend.EFFICIENT_ATTENTION),
-        "SDPA": sdpa(SDPBackend.FLASH_ATTENTION),
-        "math": sdpa(SDPBackend.MATH, narrow),
+        "cuDNN": _sdpa(workload, mask, SDPBackend.CUDNN_ATTENTION),
+        "efficient": _sdpa(workload, mask, SDPBackend.EFFICIENT_ATTENTION),
+        "SDPA": _sdpa(workload, mask, SDPBackend.FLASH_ATTENTION),
+        "math": _sdpa(narrow, mask, SDPBackend.MATH),
     }
 
 
@@ -103,7 +98,19 @@ def padding(problem: Problem) -> Implementations:
     return {
         "ioattn": workload.run_by(ioattn.attention, mask=mask),
         KV_LENGTHS: workload.run_by(ioattn.attention, kv_lengths=kv_lengths, anchor="end"),
+        "cuDNN": _sdpa(workload, mask, SDPBackend.CUDNN_ATTENTION),
+        "efficient": _sdpa(workload, mask, SDPBackend.EFFICIENT_ATTENTION),
+        "SDPA": _sdpa(workload, mask, SDPBackend.FLASH_ATTENTION),
+        "FA2": workload.run_by(peers.padded_fa2(counts, length, device)),
     }
+
+
+def _sdpa(workload: Workload, mask: Tensor, backend: SDPBackend) -> Implementation:
+    """Given the boolean mask, SDPA would convert it in every call."""
+    dtype = workload.grad.dtype
+    return workload.run_by(
+        partial(peers.sdpa, backend), lambda: {"attn_mask": peers.as_bias(mask, dtype)}
+    )
 
 
 def _masked_workload(problem: Problem, mask: Tensor) -> Workload:

@@ -9,7 +9,7 @@ from ioattn.bench.suites import Grid, Selection, Suite, dense
 
 DIMS = (32, 64, 80, 96, 128, 192)
 GRIDS = {
-    "cuda": Grid(16384, 2048, DIMS, (197, 777, 3000), torch.bfloat16, ("cuDNN",)),
+    "cuda": Grid(16384, 2048, DIMS, (197, 777, 3000), torch.bfloat16, ("cuDNN", "FA3")),
     "cpu": Grid(1024, 256, (32, 80), (197, 777), torch.float32, ("SDPA",)),
 }
 

@@ -10,10 +10,9 @@ from ioattn.bench.roofline import measure_ceilings
 from ioattn.bench.suites import Grid, Selection, Suite, dense, packed
 from ioattn.bench.workload import Implementations
 
-PACKED_PEERS = ("FA2",)
-GPU_PEERS = ("cuDNN", "FA3", "FA2", "efficient")
+PACKED_PEERS = ("FA2", "efficient")
 GRIDS = {
-    "cuda": Grid(65536, 1024, (32, 64), (8, 16, 32, 64), torch.bfloat16, GPU_PEERS),
+    "cuda": Grid(65536, 1024, (32, 64), (8, 16, 32, 64), torch.bfloat16, dense.FUSED_PEERS),
     "cpu": Grid(2048, 128, (32, 64), (8, 64), torch.float32, ("SDPA",)),
 }
 
@@ -38,6 +37,9 @@ def suite(selection: Selection) -> Suite:
         build=build,
         versus=(FASTEST,),
         has_peer=lambda peer, case: case["layout"] == "dense" or peer in PACKED_PEERS,
-        notes=["Packed sequences have from one token to the given length."],
+        notes=[
+            "Packed sequences have from one token to the given length.",
+            "They do not run on cuDNN, nor on FA3, which faults on thousands of them.",
+        ],
         ceilings=ceilings,
     )
