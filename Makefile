@@ -35,7 +35,7 @@ sources = $(shell find include src python ioattn-jax tests examples -name '*.$(1
 CXX_FILES = $(foreach suffix,h c cpp cuh,$(call sources,$(suffix))) .ci/nvrtc_prelude.h
 
 .PHONY: demo test test-cpp test-example test-python test-all test-asan test-neon package cpp prefix
-.PHONY: wheel test-wheel test-jax lint-jax test-newest test-vllm lint format sanitize clean
+.PHONY: wheel test-wheel test-jax lint-jax test-newest test-vllm tools lint format sanitize clean
 .NOTPARALLEL:
 
 $(BIN)/pip:
@@ -182,6 +182,9 @@ AS_NVRTC := -x cuda --cuda-device-only --cuda-gpu-arch=sm_90a -nocudainc -nocuda
 # Sources are checked several to a unit, as most of the time goes into the system's headers.
 UNITS := sed -n 's/.*"file": "\(.*\)".*/\1/p' $(BUILD)/lint/compile_commands.json | sort -u | \
          grep -v -e /nanobind -e googletest -e embedded_headers
+
+# After this, lint installs nothing, and so may run beside the tests.
+tools: $(VENV)/test.group $(VENV)/lint.group $(VENV)-jax/$(JAX_GROUP).group
 
 lint-jax: $(VENV)/lint.group $(VENV)-jax/$(JAX_GROUP).group
 	$(BIN)/mypy --python-executable $(JAX_PYTHON) --cache-dir $(BUILD)/mypy-jax ioattn-jax/ioattn_jax
