@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from ioattn.bench import plot, roofline, tables
+from ioattn.bench.chart import format_figure
 from ioattn.bench.measure import Timing
 from ioattn.bench.results import Ceilings, Cell, Outcome, Results
 from ioattn.bench.suites import Selection, dense
@@ -67,6 +68,10 @@ def test_only_a_gpu_is_measured_and_in_the_runs_dtype(monkeypatch):
 def test_the_nearer_ceiling_sets_the_limit(work, least_bytes, share):
     outcome = Outcome(rounds_ms=[4.0], work=work, least_bytes=least_bytes)
     assert Ceilings(1e12, 1e9).share(outcome) == pytest.approx(share)
+
+
+def test_a_figure_that_rounds_up_to_a_whole_number_has_no_point():
+    assert [format_figure(x) for x in (99.94, 99.9999, 100.0)] == ["99.9", "100", "100"]
 
 
 def test_shares_are_saved_and_printed_again(bench_with, capsys):

@@ -7,7 +7,9 @@ from typing import Literal
 
 
 def format_figure(figure: float, digits: int = 3) -> str:
-    return f"{figure:.0f}" if figure >= 10 ** (digits - 1) else f"{figure:#.{digits}g}"
+    if figure >= 10 ** (digits - 1):
+        return f"{figure:.0f}"
+    return f"{figure:#.{digits}g}".removesuffix(".")
 
 
 @dataclass
