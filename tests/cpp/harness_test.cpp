@@ -27,6 +27,13 @@ TEST(Harness, OnlyTheRowsBoundsCatchASmallFaultInLateCausalRows) {
   }
 }
 
+TEST(Harness, OnlyTheMeanErrorCatchesASmallFaultInEveryFloat32Element) {
+  const Inputs inputs = random_inputs(DType::float32, {.queries = 300, .keys = 300, .dim = 32});
+  Results wrong = Tensors(inputs, Device::cpu()).run();
+  for (double& x : wrong.out.values) x *= 1 + 16 * epsilon_of(DType::float32);
+  EXPECT_NONFATAL_FAILURE(expect_accurate(inputs, wrong), "root-mean-square");
+}
+
 /// What require_gpu() reports when the first GPU has this architecture, or for 0 when there is
 /// none.
 std::string verdict_on(int architecture, const std::string& required) {

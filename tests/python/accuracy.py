@@ -35,6 +35,20 @@ FACTORS = {
 # In epsilons of the largest value. Half precision sums in float32, so its only loss is rounding.
 FLOORS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 4, torch.float64: 4}
 
+# In float32 and float64 a few roundings decide the largest error, so its bound is this many times
+# looser, and the root-mean-square error is held to the factor and the floor below.
+LOOSENESS = 4
+RMS_FACTOR = 2
+RMS_FLOOR = 2
+# Few rows are no average. For n rows of one size, that bound grows by the factor 1 + FEW_ROWS / n.
+FEW_ROWS = 16
+# A score's rounding changes its weight by about as many epsilons as the score is large, and in few
+# rows plain attention may be spared that. Beyond this size, a key has all the weight or none.
+LARGEST_COUNTED_SCORE = 512
+# A kernel may drop weights below e^-69, which shows only if a sink has nearly all the weight. So no
+# result counts as smaller than it would be with weights of this size.
+LEAST_WEIGHT = 2**-64
+
 # Half precision is no yardstick for a float32 LSE, which is the sharpest witness of a key wrongly
 # hidden or seen. It is held to plain float32 instead, with room for a GPU's truncating sums.
 HALF_LSE_FLOOR = 128
@@ -47,6 +61,12 @@ LEAST_ROW_SHARE = 2**-10
 def largest(tensor):
     """The largest finite magnitude."""
     return tensor.nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0.0
+
+
+def root_mean_square(tensor):
+    """What is not finite counts as zero."""
+    finite, top = tensor.double().nan_to_num(0, 0, 0), largest(tensor)
+    return top * (finite / top).square().mean().sqrt().item() if top else 0.0
 
 
 def _axes(name, rank):
@@ -138,7 +158,46 @@ def allowance(name, dtype, plain_error, magnitude):
     floor, info = FLOORS[dtype], torch.finfo(dtype)
     if name == "lse" and dtype.itemsize == 2:
         floor, info = HALF_LSE_FLOOR, torch.finfo(torch.float32)
-    return FACTORS[name] * plain_error + floor * info.eps * max(magnitude, info.smallest_normal)
+    usual = FACTORS[name] * plain_error + floor * info.eps * max(magnitude, info.smallest_normal)
+    return usual if dtype.itemsize == 2 else LOOSENESS * usual
+
+
+def _share_of_one_row(name, sizes):
+    """The most that a row has of a result's sum of squares."""
+    if (top := largest(sizes)) == 0:
+        return 0
+    squares = (sizes.nan_to_num(0, 0, 0) / top).square()
+    rows = squares if "lse" in name or name == "dsinks" else squares.sum(dim=-1)
+    return (rows.max() / rows.sum()).item()
+
+
+def rule_fault(name, actual, expected, dtype, plain_errors, terms=0, label="", score=0):
+    """How a result of inputs of `dtype` breaks the rule, or None.
+
+    `plain_errors` are those of plain attention. If the result is a difference or a sum that may
+    cancel, `terms` has the size of each element's terms, in whose last place the floor then lies.
+    `score` is the largest magnitude among the rows' top scores.
+    """
+    sizes = expected.abs().clamp(min=terms)
+    # A float32 option of float64 inputs has a gradient that is rounded once more.
+    coarse = torch.finfo(actual.dtype).eps / 2 if actual.dtype.itemsize < dtype.itemsize else 0
+    most = allowance(name, dtype, largest(plain_errors), largest(sizes))
+    of_scores = min(score, LARGEST_COUNTED_SCORE) * torch.finfo(dtype).eps
+    most += coarse * largest(expected) + of_scores * largest(sizes)
+    if (found := fault(name + label, actual, expected, most)) or dtype.itemsize == 2:
+        return found
+    error, plain = root_mean_square(actual - expected), root_mean_square(plain_errors)
+    info = torch.finfo(dtype)
+    floor = (RMS_FLOOR * info.eps + coarse) * max(root_mean_square(sizes), info.smallest_normal)
+    fewness = FEW_ROWS * _share_of_one_row(name, sizes)
+    allowed = (RMS_FACTOR * plain + floor) * (1 + fewness)
+    allowed += min(fewness, 1) * of_scores * root_mean_square(sizes)
+    if error <= allowed:
+        return None
+    return (
+        f"{name + label} {tuple(actual.shape)} {actual.dtype}: the root-mean-square error is"
+        f" {error:.3g}, allowed {allowed:.3g}, plain attention's {plain:.3g}"
+    )
 
 
 def _plain(inputs, dtype, options, centred=False):
@@ -166,27 +225,28 @@ def _plain_errors(inputs, exact, options, centred):
     dtype, units = yardstick(inputs.q.dtype)
     plain = _plain(inputs, dtype, options, centred)
     _, lse = reference.attention(*(tensor.float() for tensor in inputs[:3]), options)
-    return [units * largest(a - b) for a, b in zip(plain._replace(lse=lse), exact, strict=True)]
+    return [units * (a - b) for a, b in zip(plain._replace(lse=lse), exact, strict=True)]
 
 
-def _magnitudes(inputs, exact, options, centred):
-    """The values in whose last place each result's floor lies.
+def _terms(inputs, exact, options, centred):
+    """The size of each result's terms, for `rule_fault`.
 
-    dq and dk are differences, exactly 0 when a query has one key, so the size of the term that is
-    subtracted counts too. That term is what a dlse of sum(dout * out) would add.
+    dq and dk are differences, exactly 0 when a query has one key. The term that they subtract is
+    what a dlse of sum(dout * out) would add.
     """
     products = inputs.dout.double() * exact.out
     delta = products.norm(dim=-1).copysign(products.sum(dim=-1)).transpose(1, 2)
     only_delta = inputs._replace(dout=torch.zeros_like(products), dlse=delta)
     subtracted = _plain(only_delta, torch.float64, options, centred)
-    out, lse, dq, dk, dv = map(largest, exact[:5])
-    usual = out, max(lse, 1), max(dq, largest(subtracted.dq)), max(dk, largest(subtracted.dk)), dv
     by_row = delta.abs() if inputs.dlse is None else delta.hypot(inputs.dlse.double())
-    sums = [
-        max(largest(getattr(exact, f"d{name}")), _size_of_sums(name, inputs, by_row, options))
-        for name in learned_among(vars(options))
-    ]
-    return *usual, *sums
+    sums = [_size_of_sums(name, inputs, by_row, options) for name in learned_among(vars(options))]
+    weight = LEAST_WEIGHT if options.sinks is not None and inputs.q.dtype.itemsize > 2 else 0
+    v, dout = largest(inputs.v), largest(inputs.dout)
+    dq, dk, *sums = (
+        x.abs().nan_to_num(0, 0, 0).clamp(min=weight * v * dout)
+        for x in (subtracted.dq, subtracted.dk, *sums)
+    )
+    return weight * v, 1, dq, dk, weight * dout, *sums
 
 
 def _size_of_sums(name, inputs, by_row, options):
@@ -197,14 +257,14 @@ def _size_of_sums(name, inputs, by_row, options):
     if name == "sinks":
         _, lse = reference.softmax(q, k, options)
         shares = (options.sinks[:, None] - lse).exp().nan_to_num(0, 0)
-        return largest((shares * by_row).norm(dim=(0, 2)))
+        return (shares * by_row).norm(dim=(0, 2))
     bias = options.bias.detach().double()[(None,) * (4 - options.bias.dim())]
     batch = len(q) if options.cu_seqlens_q is None else len(options.cu_seqlens_q) - 1
     rows = q.shape[1] if bias.shape[2] == 1 else -1
     apart = bias.expand(batch, q.shape[2], rows, -1).requires_grad_()
     _, lse = reference.softmax(q, k, replace(options, bias=apart), centred=k.shape[1] > 0)
     (terms,) = torch.autograd.grad(lse, apart, by_row)
-    return largest(terms.square().sum_to_size(bias.shape).sqrt())
+    return terms.square().sum_to_size(bias.shape).sqrt().view(options.bias.shape)
 
 
 def meaning_of(inputs, dropout_seed=None, **options):
@@ -230,24 +290,24 @@ def assert_accurate(results, inputs, *, centred=False, **options):
     meaning, dtype = meaning_of(inputs, **options), inputs.q.dtype
     exact = _plain(inputs, torch.float64, meaning, centred)
     errors = _plain_errors(inputs, exact, meaning, centred)
-    magnitudes = _magnitudes(inputs, exact, meaning, centred)
+    terms = _terms(inputs, exact, meaning, centred)
     dtypes = {f"d{name}": tensor.dtype for name, tensor in learned_among(options).items()}
     dtypes["lse"] = accumulator_of(dtype)
     # In wider dtypes the tensor's bound is already a tiny fraction of its small rows.
     has_rows = dtype.itemsize == 2 and inputs.q.numel() > 0 and inputs.v.numel() > 0
     # A score function can magnify a score's error by any amount, which those bounds do not model.
     bounds = rounding.bounds(inputs, exact, meaning) if has_rows and not meaning.score_mod else {}
+    score = 0 if centred or dtype.itemsize == 2 else largest(exact.lse)
     faults = []
-    for name, actual, expected, error, magnitude in zip(
-        exact._fields, results, exact, errors, magnitudes, strict=True
+    for name, actual, expected, error, term in zip(
+        exact._fields, results, exact, errors, terms, strict=True
     ):
         if actual is not None:
             assert actual.dtype == dtypes.get(name, dtype), name
-            allowed = allowance(name, dtype, error, magnitude)
-            if actual.dtype.itemsize < dtype.itemsize:  # A float32 option of float64 inputs.
-                allowed += torch.finfo(actual.dtype).eps / 2 * largest(expected)
-            found = fault(name, actual, expected, allowed)
+            found = rule_fault(name, actual, expected, dtype, error, term, score=score)
             if found is None and name in bounds:
+                size = largest(expected.abs().clamp(min=term))
+                allowed = allowance(name, dtype, largest(error), size)
                 found = row_fault(name, actual, expected, bounds[name], allowed)
             faults.append(found)
     if any(faults):

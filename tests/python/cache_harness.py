@@ -14,7 +14,7 @@ import torch
 
 import ioattn
 import reference
-from accuracy import _summary, allowance, assert_no_faults, fault, largest, yardstick
+from accuracy import _summary, assert_no_faults, fault, rule_fault, yardstick
 from harness import accumulator_of, nan_workspace
 from ioattn._native import _core
 
@@ -317,8 +317,8 @@ def _measure(dense, dtype, meaning):
     out, _ = reference.attention(*rounded, meaning)
     # A rotated query is rounded. A scaled 8-bit key is not, and its rounding could cancel that.
     _, lse = reference.attention(*(x.float() for x in (rounded[0], *dense[1:])), meaning)
-    errors = [units * largest(a - b) for a, b in zip((out, lse), exact, strict=True)]
-    return Decoded(*(tensor[0] for tensor in exact)), errors
+    errors = (units * (a - b)[0] for a, b in zip((out, lse), exact, strict=True))
+    return Decoded(*(tensor[0] for tensor in exact)), Decoded(*errors)
 
 
 def _result_faults(results, call, options, apart):
@@ -327,13 +327,12 @@ def _result_faults(results, call, options, apart):
         torch.zeros_like(results.out, dtype=torch.float64),
         torch.full_like(results.lse, -math.inf, dtype=torch.float64),
     )
-    errors = [0.0, 0.0]
+    errors = Decoded(*map(torch.zeros_like, expected))
 
     def judged(actual, exact, errors, label=""):
         for name, a, b, error in zip(Decoded._fields, actual, exact, errors, strict=True):
-            magnitude = max(largest(b), 1 if name == "lse" else 0)
             axes = (None,) * ((4 if name == "out" else 3) - a.dim())
-            yield fault(name + label, a[axes], b[axes], allowance(name, dtype, error, magnitude))
+            yield rule_fault(name, a[axes], b[axes], dtype, error, int(name == "lse"), label)
 
     for n, length in enumerate(_lengths_of(call)):
         actual, place = results.of_sequence(call, n), expected.of_sequence(call, n)
@@ -344,8 +343,8 @@ def _result_faults(results, call, options, apart):
         exact, own = _measure((q, k, v), dtype, _meaning(n, q, k, options))
         if apart:
             yield from judged(actual, exact, own, f" of sequence {n}")
-        errors = list(map(max, errors, own))
-        for part, values in zip(place, exact, strict=True):
+        places = *place, *errors.of_sequence(call, n)
+        for part, values in zip(places, (*exact, *own), strict=True):
             part.copy_(values)
     yield from judged(results, expected, errors)
 

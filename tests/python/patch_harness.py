@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import ioattn
-from accuracy import allowance, assert_no_faults, fault, largest
+from accuracy import assert_no_faults, rule_fault
 from ioattn._native import _core
 
 
@@ -50,7 +50,6 @@ def check_model(
     for (name, truth), (_, theirs), (_, actual) in zip(exact, plain, ours, strict=True):
         expected = truth.to(actual.device)
         assert expected.isfinite().all()
-        allowed = allowance(name, torch.float32, largest(theirs - expected), largest(expected))
-        faults.append(fault(name, actual, expected, allowed))
+        faults.append(rule_fault(name, actual, expected, torch.float32, theirs - expected))
     assert_no_faults(faults)
     return patch

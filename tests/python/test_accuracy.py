@@ -107,9 +107,11 @@ def test_anchor_alone_hides_nothing(device):
         ("alibi-sinks", Shape(1, 100, 2, dim=1), {"anchor": 149}, 226),
         ("alibi-sinks", Shape(1, 2, 184, 6, 2, 21, 56), {"anchor": -219}, 79),
         ("alibi-bias", Shape(1, 2, 4, dim=3, v_dim=2), {"anchor": -106}, 163),
+        # The sink has so much of the weight that the farthest keys' is dropped.
+        ("alibi-sinks", Shape(1, 2, 104, 1, 1, 1, 15), {"anchor": -247}, 112),
         # dout . v and dout . out nearly cancel, but their roundings do not.
         ("sinks", Shape(3, 299, 1, 2, 1, 70, 59), {"scale": -0.1}, 154),
-        ("sinks", Shape(3, 8000, 1, 6, 1, 70, 59), {"scale": -0.1}, 2),  # Too large for float64.
+        ("sinks", Shape(3, 8000, 1, 6, 1, 70, 59), {"scale": -0.1}, 2),
         ("", Shape(1, 200, 3, dim=1, v_dim=42), {}, 288),
         # A few large weights make most of each gradient.
         ("", Shape(1, 130, 185, 2, 1, 1), {}, 242),
@@ -119,16 +121,27 @@ def test_anchor_alone_hides_nothing(device):
     ids=str,
 )
 def test_float32_calls_where_plain_attention_is_lucky(features, shape, options, seed):
-    """Computed as a long sequence is, each of these would break the rule, by up to 2.5 times."""
+    """These are why the largest error has a looser bound than in 16 bits."""
     inputs, drawn = case(features, shape, "cpu", torch.float32, seed=seed)
     check(inputs._replace(dlse=None), **drawn, **options)
 
 
 @pytest.mark.parametrize("scale", [1, 1e3, 1e6, 1e9, 1e20])
-def test_float32_lone_key_has_all_the_weight_at_any_score(scale):
-    inputs = random_inputs(Shape(queries=50, keys=50), "cpu", torch.float32)
+@pytest.mark.parametrize("length", [3, 50])
+def test_float32_lone_key_has_all_the_weight_at_any_score(scale, length):
+    inputs = random_inputs(Shape(queries=length, keys=length), "cpu", torch.float32)
     results = run(inputs, window=(0, 0), scale=scale)
     torch.testing.assert_close(results.dv, inputs.dout, rtol=2**-23, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "seed"),
+    [(Shape(1, 9, 8, 2, 1, 128), 1510), (Shape(1, 1, 3, 2, 1, 128), 2832)],
+    ids=str,
+)
+def test_float32_large_scores_in_few_rows(shape, seed):
+    inputs = random_inputs(shape, "cpu", torch.float32, seed=seed)
+    check(inputs._replace(q=30 * inputs.q))
 
 
 def picking_the_previous_key(shape, device, dtype, seed=0):

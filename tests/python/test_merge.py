@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ioattn
 import reference
-from accuracy import allowance, assert_accurate, assert_no_faults, fault, largest
+from accuracy import assert_accurate, assert_no_faults, fault, largest, rule_fault
 from harness import (
     Shape,
     accumulator_of,
@@ -70,9 +70,8 @@ def check(*parts):
     faults = []
     for name, actual, yardstick, expected in zip(NAMES, results, plain, exact, strict=True):
         assert actual.dtype == (accumulator_of(outs.dtype) if "lse" in name else outs.dtype)
-        magnitude = max(largest(expected), {"lse": 1, "dlse": term}.get(name, 0))
-        allowed = allowance(name, outs.dtype, units * largest(yardstick - expected), magnitude)
-        faults.append(fault(name, actual, expected, allowed))
+        errors, terms = units * (yardstick - expected), {"lse": 1, "dlse": term}.get(name, 0)
+        faults.append(rule_fault(name, actual, expected, outs.dtype, errors, terms))
     assert_no_faults(faults, f"{len(outs)} parts of {tuple(outs.shape[1:])}, {outs.dtype}")
     return results
 

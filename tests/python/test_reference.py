@@ -87,6 +87,37 @@ def test_only_the_rows_bounds_catch_a_small_fault_in_late_causal_rows(half, name
         assert_accurate(results, inputs, **options)
 
 
+def with_fewer_bits(tensor, bits):
+    mantissa, exponent = tensor.frexp()
+    return torch.ldexp((mantissa * 2**bits).round() / 2**bits, exponent)
+
+
+@pytest.mark.parametrize("name", ["out", "dq", "dk", "dv"])
+def test_only_the_mean_error_catches_a_small_fault_in_every_float32_element(name):
+    inputs = random_inputs(Shape(), "cpu", torch.float32)
+    results = check(inputs)
+    spoiled = results._replace(**{name: getattr(results, name) * (1 + 16 * torch.finfo().eps)})
+    with pytest.raises(AssertionError, match=rf"\n{name} .*the root-mean-square error is"):
+        assert_accurate(spoiled, inputs)
+
+
+@pytest.mark.parametrize("shape", [Shape(1, 1, 3, 1), Shape(1, 12, 40), Shape()], ids=str)
+@pytest.mark.parametrize("planted", ["keys of 14 bits", "scale", "a lost key", "one element"])
+def test_float32_rule_catches_a_planted_fault_at_every_size(shape, planted):
+    inputs = random_inputs(shape, "cpu", torch.float32)
+    results = check(inputs)
+    if planted == "keys of 14 bits":
+        results = run(inputs._replace(k=with_fewer_bits(inputs.k, 14)))
+    elif planted == "scale":
+        results = run(inputs, scale=1.00005 * shape.dim**-0.5)
+    elif planted == "a lost key":
+        results = run(inputs, mask=torch.arange(shape.keys) > 0)
+    else:
+        results.out[0, 0, 0, 0] += 3e-5 * largest(results.out)
+    with pytest.raises(AssertionError, match=r"\n(out|dq|dk|dv) "):
+        assert_accurate(results, inputs)
+
+
 def test_rule_catches_and_locates_one_nan():
     inputs = random_inputs(Shape(), "cpu")
     results = run(inputs)

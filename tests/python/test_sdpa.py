@@ -14,7 +14,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as pytorchs
 
 import ioattn
-from accuracy import allowance, assert_no_faults, fault, largest
+from accuracy import assert_no_faults, rule_fault
 from harness import coin_flips, logits, sharpest
 from ioattn import scaled_dot_product_attention as sdpa
 from ioattn.compat._sdpa import dense
@@ -50,7 +50,7 @@ def both_passes(function, tensors, dout):
 
 
 def subtracted_terms(meaning, tensors, dout, out, scale):
-    """The sizes of what dq, dk and dbias subtract. See accuracy._magnitudes."""
+    """The sizes of what dq, dk and dbias subtract. See accuracy._terms."""
     q, k, _, *mask = tensors
     q, k = q.detach().requires_grad_(), k.detach().requires_grad_()
     weights = meaning(q, k, torch.eye(k.shape[-2]).to(k).expand(*k.shape[:-1], -1), *mask).detach()
@@ -60,8 +60,9 @@ def subtracted_terms(meaning, tensors, dout, out, scale):
     keys = k.repeat_interleave(q.shape[-3] // k.shape[-3], dim=-3) if grouped else k
     scores = q @ keys.mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
     dq, dk = torch.autograd.grad(scores.expand_as(terms), (q, k), terms)
-    dbias = [largest(terms.square().sum_to_size(x.shape).sqrt()) for x in mask]
-    return 0, largest(dq), largest(dk), 0, *dbias
+    dbias = [terms.square().sum_to_size(x.shape).sqrt() for x in mask]
+    finite = (x.abs().nan_to_num(0, 0, 0) for x in (dq, dk, *dbias))
+    return 0, next(finite), next(finite), 0, *finite
 
 
 def check(*tensors, function=sdpa, meaning=unfused, **options):
@@ -89,11 +90,8 @@ def check(*tensors, function=sdpa, meaning=unfused, **options):
     for name, actual, expected, rough, term in zip(
         names, results, exact, plain, terms, strict=False
     ):
-        size = max(largest(expected), term)
-        allowed = allowance(name, dtype, units * largest(rough - expected), size)
         assert actual.shape == expected.shape, name
-        # Flat, or the report would name the axes of ioattn's own layout.
-        faults.append(fault(name, actual.flatten(), expected.flatten(), allowed))
+        faults.append(rule_fault(name, actual, expected, dtype, units * (rough - expected), term))
     assert results[0].dtype == dtype
     assert_no_faults(faults, f"{[tuple(x.shape) for x in tensors]}, {options}")
     return results[0]

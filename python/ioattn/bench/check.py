@@ -21,6 +21,11 @@ MOST_HEADS = 128
 # Early causal rows are the largest, so the maximum alone would miss a fault in the late ones.
 NORMS = {"largest": math.inf, "root-mean-square": 2}
 FLOOR_ULPS = {"largest": 2, "root-mean-square": 0.25}
+# In float32 a few roundings decide the largest error, so its bound is this many times looser.
+LOOSENESS = 4
+WIDE_FLOOR_ULPS = {"largest": 4, "root-mean-square": 2}
+# Few rows are no average. For n rows of one size, the other bound grows by 1 + FEW_ROWS / n.
+FEW_ROWS = 16
 
 # Rounding can explain this many times the allowed error, plus the floor of the coarsest dtype.
 ROUNDING_FACTOR = 2
@@ -62,12 +67,19 @@ def allowed_errors(
 ) -> dict[tuple[str, str], float]:
     """The rule allows a multiple of the error of unfused attention in `dtype`, plus a floor. The
     inputs are random, so every floor can lie in the last place of the result itself."""
-    return {
-        (name, norm): (2 if name == "out" else 3) * _error(found, exact[name], norm)
-        + FLOOR_ULPS[norm] * torch.finfo(dtype).eps
-        for name, found in unfused.items()
-        for norm in NORMS
-    }
+    allowed = {}
+    wide = dtype.itemsize > 2
+    floors = WIDE_FLOOR_ULPS if wide else FLOOR_ULPS
+    for name, found in unfused.items():
+        for norm in NORMS:
+            factor = 2 if name == "out" or (wide and norm != "largest") else 3
+            error = _error(found, exact[name], norm)
+            allowed[name, norm] = factor * error + floors[norm] * torch.finfo(dtype).eps
+        if wide:
+            allowed[name, "largest"] *= LOOSENESS
+            rows = exact[name].square().sum(-1)
+            allowed[name, "root-mean-square"] *= 1 + FEW_ROWS * float(rows.max() / rows.sum())
+    return allowed
 
 
 def require_finite(results: Tensors) -> dict[str, float]:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <span>
 #include <stdexcept>
 
 #include "cpu/backend.h"
@@ -13,6 +14,12 @@ namespace {
 // No row's allowance is less than this share of its tensor's, so a kernel may drop weights that are
 // next to zero.
 constexpr double kLeastRowShare = 0x1p-10;
+// From float32 on, a few roundings decide the largest error, so its bound is this many times
+// looser.
+constexpr double kLooseness = 4;
+// Few rows are no average. For n rows of one size, the bound on the root-mean-square error grows by
+// the factor 1 + kFewRows / n.
+constexpr double kFewRows = 16;
 
 Shape statistic_shape(Shape q) { return {q[0], q[1], q[2], 1}; }
 
@@ -37,6 +44,31 @@ double largest_error(const Array& actual, const Array& exact) {
     largest = std::isfinite(a - e) ? std::max(largest, std::abs(a - e)) : kInfinity;
   }
   return largest;
+}
+
+/// Of the differences that are finite.
+double rms_error(const Array& actual, const Array& exact) {
+  long double sum = 0;
+  for (std::size_t i = 0; i < exact.values.size(); ++i) {
+    const long double error = actual.values[i] - exact.values[i];
+    if (std::isfinite(error)) sum += error * error;
+  }
+  return static_cast<double>(std::sqrt(sum / std::max<std::size_t>(exact.values.size(), 1)));
+}
+
+/// The most that a row has of the sum of the finite squares.
+double share_of_one_row(const Array& array) {
+  const std::size_t columns = array.shape[3];
+  long double most = 0;
+  long double total = 0;
+  for (std::size_t first = 0; first < array.values.size(); first += columns) {
+    long double row = 0;
+    for (const long double x : std::span(array.values).subspan(first, columns))
+      row += std::isfinite(x) ? x * x : 0;
+    most = std::max(most, row);
+    total += row;
+  }
+  return total == 0 ? 1 : static_cast<double>(most / total);
 }
 
 double largest_finite(const Array& array) {
@@ -174,9 +206,18 @@ void expect_within_rule(const char* name, const Array& actual, const Array& exac
   ASSERT_LT(plain_error, kInfinity) << "the plain " << name << " overflows, and so bounds nothing";
   // A result that cancels to zero everywhere is measured at the inputs' magnitude.
   const double magnitude = largest_finite(exact) == 0 ? 1 : largest_finite(exact);
-  const double allowed = factor * plain_error + 2 * epsilon_of(dtype) * magnitude;
+  const bool by_mean = size_of(dtype) > 2 && factor > 0;
+  const double allowed =
+      (by_mean ? kLooseness : 1) * (factor * plain_error + 2 * epsilon_of(dtype) * magnitude);
   ASSERT_LE(largest_error(actual, exact), allowed)
       << name << ", whose largest value is " << magnitude << " and plain error " << plain_error;
+  if (by_mean) {
+    const double size = rms_error(exact, Array(exact.shape));
+    const double floor = 2 * epsilon_of(dtype) * (size == 0 ? 1 : size);
+    EXPECT_LE(rms_error(actual, exact),
+              (2 * rms_error(plain, exact) + floor) * (1 + kFewRows * share_of_one_row(exact)))
+        << name << "'s root-mean-square error";
+  }
   if (!bound.values.empty())
     expect_within_row_bounds(name, actual, exact, bound, kLeastRowShare * allowed);
 }
