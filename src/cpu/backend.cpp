@@ -68,7 +68,7 @@ class CpuPlan : public DevicePlan {
 
   void add_steps(const ForwardCall& call) {
     arena.borrow_for([&] {
-      const ForwardPlan plan(arena, call.problem, threads_);
+      const ForwardPlan plan(arena, call.problem, threads_for(call.problem, threads_));
       steps_.emplace_back([&call, plan](const Relocator& to) { to(plan).run(to(call)); });
     });
   }

@@ -32,9 +32,9 @@ bool Interruption::check() {
 
 void Interruption::arrive(int team_size) {
   if (std::this_thread::get_id() != caller_) {
+    if (++arrivals_ < team_size - 1 || !sleeps_) return;
     const std::scoped_lock lock(mutex_);
-    if (++arrivals_ == team_size - 1) arrived_.notify_one();
-    return;
+    return arrived_.notify_one();
   }
   const auto all_have_arrived = [&] { return arrivals_ == team_size - 1; };
   // To be woken takes longer than most waits do.
@@ -43,6 +43,7 @@ void Interruption::arrive(int team_size) {
     if (Clock::now() < patience) continue;
     check();
     std::unique_lock lock(mutex_);
+    sleeps_ = true;
     arrived_.wait_for(lock, kPeriod, all_have_arrived);
   }
   arrivals_ = 0;

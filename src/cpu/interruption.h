@@ -50,6 +50,7 @@ class Interruption {
   std::exception_ptr error_;
   std::atomic<bool> stopped_ = false;
   std::atomic<int> arrivals_ = 0;
+  std::atomic<bool> sleeps_ = false;  ///< Whether the caller may have to be woken.
   std::mutex mutex_;
   std::condition_variable arrived_;
 };

@@ -55,6 +55,16 @@ class Worker {
   i64 passed_ = 0;
 };
 
+/// Waking a thread costs microseconds, so a pass has no more than its work repays.
+inline int threads_for(const Problem& problem, int threads) {
+  constexpr double kLeastMultiplyAdds = 0x1p19;
+  // However few its queries and keys, a head takes about as long as a vector on a tile.
+  const double scores = static_cast<double>(problem.sequences.size()) * problem.heads *
+                        max(problem.queries, 16) * max(problem.keys, kKeyTile);
+  const double repaid = scores * (problem.dim + problem.v_dim) / kLeastMultiplyAdds;
+  return static_cast<int>(clamp<double>(repaid, 1, threads));
+}
+
 /// Returns the number of threads to use, which is no more than there can be tasks.
 inline i64 workers(const Problem& problem, int heads, i64 tasks_per_head, int threads) {
   const i64 all_heads = min<i64>(threads, i64{problem.sequences.size()} * heads);
@@ -66,8 +76,15 @@ template <class Work>
 void with_workers(i64 workers, const Work& work) {
   std::atomic<i64> counter = 0;
   Interruption* interruption = Interruption::current();
+  if (workers == 0) return;
+  if (workers == 1) {
+    Worker worker(0, counter);
+    work(worker);
+    if (interruption != nullptr) interruption->rethrow();
+    return;
+  }
   // Spare threads join and idle: libgomp would end them for a smaller team, and start them again.
-#pragma omp parallel if (workers > 1)
+#pragma omp parallel
   if (omp_get_thread_num() < workers) {
     const Interruption::Scope scope(interruption);
     Worker worker(omp_get_thread_num(), counter);

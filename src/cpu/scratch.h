@@ -1,5 +1,5 @@
-// The buffers that a task works in. T is the type of the arithmetic: float, or double if
-// `in_double`.
+// The buffers that a task works in. T is the type of the arithmetic: double for float64, and
+// otherwise float.
 //
 // A name that ends in _t is a transposed tile, with a column for each query. Vectors run along the
 // queries, so a softmax needs no sum across lanes and no key is ever padded.
@@ -9,7 +9,6 @@
 #include <cstddef>
 
 #include "cpu/functions.h"
-#include "cpu/precision.h"
 #include "cpu/task.h"
 #include "problem/arena.h"
 #include "problem/problem.h"
@@ -22,6 +21,13 @@ inline constexpr int kPadding = 16;
 /// has 512 KB: they are read in order, while each further block gathers K and V once more.
 inline constexpr int kBlockBytes = 1024 * 1024;
 inline constexpr int kMaxBlockTiles = 16;
+/// The most tiles of keys in a step of the forward pass on the matrix unit.
+inline constexpr int kPanelTiles = 4;
+
+inline bool in_double(const Problem& problem) { return problem.dtype == DType::float64; }
+
+/// The room for one number in scratch memory.
+inline int number_bytes(const Problem& problem) { return in_double(problem) ? 8 : 4; }
 
 /// Row-major, with every row aligned and padded to whole vectors.
 template <class T>
@@ -53,7 +59,8 @@ Matrix<T> take_transposed(Arena& arena, int rows) {
 /// The most query tiles in a block, if each query keeps `values` numbers.
 inline int block_tiles(const Problem& problem, int values) {
   const int tile_bytes = kQueryTile * values * number_bytes(problem);
-  const int most = min(kMaxBlockTiles, ceil_div(problem.queries, kQueryTile));
+  const i64 of_group = i64{problem.group()} * ceil_div(problem.queries, kQueryTile);
+  const auto most = static_cast<int>(min<i64>(kMaxBlockTiles, of_group));
   return max(1, min(kBlockBytes / tile_bytes, most));
 }
 
@@ -65,49 +72,55 @@ inline int backward_block_tiles(const Problem& problem) {
   return block_tiles(problem, 3 * problem.dim + 2 * problem.v_dim);
 }
 
-/// What both passes use afresh at every step.
+/// Room for an operand that the bf16 dot product takes in pairs. Other dtypes need none.
+template <class T>
+Matrix<T> take_pairs(Arena& arena, const Problem& problem, int rows, int columns) {
+  return take_rows<T>(arena, problem.dtype == DType::bfloat16 ? rows : 0, columns);
+}
+
+/// What both passes use afresh at every step, which has up to `step_keys` keys.
 template <class T>
 struct StepScratch {
-  Matrix<T> k, v, scores_t;
+  Matrix<T> k, v;  ///< The tile last packed.
+  Matrix<T> k_pairs, scores_t;
   Matrix<T> staging;       ///< A query tile's rows, on their way to or from a transposed tile.
-  Matrix<T> operand_t;     ///< The bias, and then the mask.
+  Matrix<T> bias_t;        ///< It includes ALiBi.
   Matrix<T> squashed_t;    ///< The softcap's tanh.
   Matrix<T> unmodified_t;  ///< The scores that score_mod takes.
   InterpreterScratch interpreter;
 
-  StepScratch(Arena& arena, const Problem& problem)
+  StepScratch(Arena& arena, const Problem& problem, int step_keys = kKeyTile)
       : k(take_rows<T>(arena, kKeyTile, problem.dim)),
         v(take_rows<T>(arena, kKeyTile, problem.v_dim)),
-        scores_t(take_transposed<T>(arena, kKeyTile)),
+        k_pairs(take_pairs<T>(arena, problem, step_keys, ceil_div(problem.dim, 2))),
+        scores_t(take_transposed<T>(arena, step_keys)),
         staging(take_rows<T>(arena, kQueryTile, std::max({problem.dim, problem.v_dim, kKeyTile}))),
-        operand_t(
-            take_transposed<T>(arena, problem.changes.any() || problem.mask.on() ? kKeyTile : 0)),
+        bias_t(take_transposed<T>(arena, problem.changes.any() ? kKeyTile : 0)),
         squashed_t(take_transposed<T>(arena, problem.changes.softcap != 0 ? kKeyTile : 0)),
         unmodified_t(take_transposed<T>(arena, problem.score_mod != nullptr ? kKeyTile : 0)),
         interpreter(arena, problem) {}
 };
 
-/// The decode kernel's buffers have a row for each query of each head.
+/// The decode kernel's own buffers have a row for each query of each head.
 template <class T>
-struct DecodeRows {
+struct DecodeScratch : StepScratch<T> {
   Matrix<T> q, scores, out;
   Matrix<T> fresh;  ///< What one tile of keys adds to `out`.
   Matrix<T> sums;   ///< A vector, whose lanes add up to the softmax's sum.
   T* max;
+  T* rescale;
 
-  DecodeRows(Arena& arena, const Problem& problem, int rows)
-      : q(take_rows<T>(arena, rows, problem.dim)),
-        scores(take_rows<T>(arena, rows, kKeyTile)),
-        out(take_rows<T>(arena, rows, problem.v_dim)),
-        fresh(take_rows<T>(arena, rows, problem.v_dim)),
-        sums(take_rows<T>(arena, rows, kPadding)),
-        max(arena.take<T>(rows)) {}
+  DecodeScratch(Arena& arena, const Problem& problem) : StepScratch<T>(arena, problem) {
+    const auto rows = static_cast<int>(min<i64>(i64{problem.heads} * problem.queries, kQueryTile));
+    q = take_rows<T>(arena, rows, problem.dim);
+    scores = take_rows<T>(arena, rows, kKeyTile);
+    out = take_rows<T>(arena, rows, problem.v_dim);
+    fresh = take_rows<T>(arena, rows, problem.v_dim);
+    sums = take_rows<T>(arena, rows, kPadding);
+    max = arena.take<T>(rows);
+    rescale = arena.take<T>(rows);
+  }
 };
-
-inline int most_decode_rows(const Problem& problem) {
-  if (problem.queries > kFewQueries && !problem.sequences.packed()) return 0;
-  return static_cast<int>(min<i64>(i64{problem.heads} * problem.queries, kQueryTile));
-}
 
 template <class T>
 struct ForwardScratch : StepScratch<T> {
@@ -123,21 +136,23 @@ struct ForwardScratch : StepScratch<T> {
   Queries tiles[kMaxBlockTiles];
   T* rescale;
   Matrix<T> v_pairs_t;  ///< A row for each channel, for the matrix unit.
-  DecodeRows<T> rows;
 
   ForwardScratch(Arena& arena, const Problem& problem)
-      : StepScratch<T>(arena, problem),
+      : StepScratch<T>(arena, problem, step_keys(problem)),
         rescale(arena.take<T>(kQueryTile)),
-        rows(arena, problem, most_decode_rows(problem)) {
-    if (problem.dtype == DType::bfloat16) {
-      v_pairs_t = take_rows<T>(arena, round_up(problem.v_dim, kPadding), kKeyTile / 2);
-    }
-    for (int i = 0; i < forward_block_tiles(problem); ++i) {
+        v_pairs_t(take_pairs<T>(arena, problem, round_up(problem.v_dim, kPadding),
+                                step_keys(problem) / 2)) {
+    for (int i = 0, count = forward_block_tiles(problem); i < count; ++i) {
       tiles[i] = {.q_t = take_transposed<T>(arena, problem.dim),
                   .out_t = take_transposed<T>(arena, problem.v_dim),
                   .max = arena.take<T>(kQueryTile),
                   .sum = arena.take<T>(kQueryTile)};
     }
+  }
+
+ private:
+  static int step_keys(const Problem& problem) {
+    return (problem.dtype == DType::bfloat16 ? kPanelTiles : 1) * kKeyTile;
   }
 };
 
@@ -148,20 +163,28 @@ struct BackwardScratch : StepScratch<T> {
     T* lse = nullptr;
     T* lse_rest = nullptr;
     T* delta = nullptr;  ///< dout . out - dlse
+
+    /// A row of q and dout holds `terms` queries.
+    [[nodiscard]] Queries from(int query, int terms) const {
+      return {q.from(query / terms), q_t.from(0, query),  dout.from(query / terms),
+              dout_t.from(0, query), dq_t.from(0, query), lse + query,
+              lse_rest + query,      delta + query};
+    }
   };
   Queries tiles[kMaxBlockTiles];
   Matrix<T> dscores_t, out_t;
-  Matrix<T> k_pairs, dscore_pairs_t;  ///< Second forms, for the bf16 dot product.
+  Matrix<T> few_scores;  ///< A row for each query, if the sequence has few.
+  Matrix<T> k_row_pairs, k_pairs_t, dscore_pairs_t;
 
   BackwardScratch(Arena& arena, const Problem& problem)
       : StepScratch<T>(arena, problem),
         dscores_t(take_transposed<T>(arena, kKeyTile)),
-        out_t(take_transposed<T>(arena, problem.v_dim)) {
-    if (problem.dtype == DType::bfloat16) {
-      k_pairs = take_rows<T>(arena, kKeyTile / 2, problem.dim);
-      dscore_pairs_t = take_transposed<T>(arena, kKeyTile / 2);
-    }
-    for (int i = 0; i < backward_block_tiles(problem); ++i) {
+        out_t(take_transposed<T>(arena, problem.v_dim)),
+        few_scores(take_rows<T>(arena, kPadding, kKeyTile)),
+        k_row_pairs(take_pairs<T>(arena, problem, kKeyTile / 2, problem.dim)),
+        k_pairs_t(take_pairs<T>(arena, problem, round_up(problem.dim, kPadding), kKeyTile / 2)),
+        dscore_pairs_t(take_pairs<T>(arena, problem, kKeyTile / 2, kQueryTile)) {
+    for (int i = 0, count = backward_block_tiles(problem); i < count; ++i) {
       tiles[i] = {.q = take_rows<T>(arena, kQueryTile, problem.dim),
                   .q_t = take_transposed<T>(arena, problem.dim),
                   .dout = take_rows<T>(arena, kQueryTile, problem.v_dim),
@@ -189,6 +212,12 @@ template <class T>
 Matrix<T> part_at(const Parts& parts, int head, int split) {
   const Matrix<T> all = {.data = static_cast<T*>(parts.data), .stride = parts.stride};
   return all.from((i64{head} * parts.count + split) * parts.rows);
+}
+
+/// The part that a forward task leaves for one of its heads.
+template <class T>
+Matrix<T> own_part(const ForwardTask& task, int head) {
+  return part_at<T>(task.parts, head, task.keys.begin / task.parts.keys_per_split);
 }
 
 /// The output's rows, then the maximum and the sum.

@@ -38,12 +38,13 @@ class SplitKv {
 
  private:
   /// A shorter split would not repay its part.
-  static constexpr int kLeastKeys = 1024;
+  static constexpr int kLeastKeys = 512;
   /// Over all heads. It bounds the workspace.
   static constexpr int kMostParts = 128;
 
   static int keys_in_split(int keys, int max_splits) {
-    return round_up(max(ceil_div(keys, max_splits), kLeastKeys), kKeyTile);
+    const int splits = clamp(keys / kLeastKeys, 1, max_splits);
+    return round_up(max(ceil_div(keys, splits), 1), kKeyTile);
   }
 
   static Parts shape_of(const Problem& problem, int rows, int spread) {

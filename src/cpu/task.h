@@ -1,5 +1,6 @@
 // The units of work. A tile is what one step of a kernel computes; a block is a run of query
-// tiles that share each packed tile of K and V; a task is what a thread takes at a time.
+// tiles, of one head or several of a group, that share each packed tile of K and V; a task is what
+// a thread takes at a time.
 //
 // Tiles lie on a grid that starts with their sequence, and every sum runs over them in ascending
 // order, so results do not depend on how a call is divided into blocks and tasks.
@@ -15,8 +16,12 @@ using rules::Span;
 
 inline constexpr int kQueryTile = 64;
 inline constexpr int kKeyTile = 64;
-/// Up to this many queries of a sequence may take the decode kernel.
+/// A sequence of up to this many queries takes the decode kernel.
 inline constexpr int kFewQueries = 8;
+
+inline bool has_few_queries(const rules::Sequence& sequence) {
+  return sequence.visibility.queries <= kFewQueries;
+}
 
 constexpr Span overlap(Span a, Span b) {
   return {.begin = max(a.begin, b.begin), .end = min(a.end, b.end)};
@@ -41,7 +46,8 @@ constexpr Span chunk_of(Span whole, int chunk, int size) {
 /// its sums for the one tile of queries. A later task combines a head's parts.
 enum class Stage : std::uint8_t { whole, part, combine };
 
-/// Those of one sequence. Each is a matrix with a column for each query.
+/// Those of one sequence. Each is a matrix with a column for each query, or in a forward pass of
+/// few queries, that matrix's columns end to end.
 struct Parts {
   void* data = nullptr;
   int rows = 0;
@@ -50,14 +56,13 @@ struct Parts {
   int count = 0;  ///< For each head.
 };
 
-/// One block, against all keys or one split of them. Only a task that `decodes` has several heads,
-/// and no more than kQueryTile queries over all of them.
+/// One block, against all keys or one split of them. With few queries, the heads may be of several
+/// groups, and have no more than kQueryTile queries in all.
 struct ForwardTask {
   rules::CachedSequence sequence;
   Span heads;
   Span queries;
   Span keys;
-  bool decodes = false;
   Stage stage = Stage::whole;
   Parts parts;
 };

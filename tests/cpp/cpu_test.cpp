@@ -10,7 +10,6 @@
 #include <set>
 #include <thread>
 
-#include "cpu/precision.h"
 #include "support/harness.h"
 
 namespace ioattn::testing {
@@ -105,7 +104,7 @@ TEST_P(Cpu, ThreadCountChangesNoBitOfUnevenSequences) {
 }
 
 TEST_P(Cpu, FewQueriesShareTheirKeysAmongThreads) {
-  const Sizes one = {.queries = 1, .keys = 3100, .heads = 1, .dim = 9, .v_dim = 5};
+  const Sizes one = {.queries = 1, .keys = 6100, .heads = 1, .dim = 9, .v_dim = 15};
   const Sizes some = {.batch = 3, .queries = 19, .keys = 2100, .kv_heads = 1, .dim = 8};
   Inputs padded = random_inputs(dtype(), some, {.dropout_p = 0.2});
   padded.kv_lengths = {2049, 700, 0};
@@ -289,7 +288,7 @@ TEST_P(Cpu, EmptyRowsIgnoreTheirQueryAndDout) {
 TEST_P(Cpu, LoneKeyHasNoScoreGradientUnderDropout) {
   // A 16-bit output is rounded once more, unless the gain is a power of two.
   const double p = size_of(dtype()) == 2 ? 0.5 : 0.3;
-  for (const int length : {70, 300}) {  // A small call and a large one.
+  for (const int length : {5, 70}) {
     Inputs inputs = random_inputs(dtype(), {.queries = length, .keys = length},
                                   {.dropout_p = p, .window = {0, 0}});
     inputs.dlse.reset();
@@ -298,9 +297,75 @@ TEST_P(Cpu, LoneKeyHasNoScoreGradientUnderDropout) {
 }
 
 TEST_P(Cpu, LoneKeyHasAllTheWeightWithoutTheLsesRest) {
-  const Inputs inputs =
-      random_inputs(dtype(), {.queries = 70, .keys = 70}, {.scale = 1000, .window = {0, 0}});
-  EXPECT_TRUE(run(inputs).dv == inputs.dout);
+  const Options options = {.scale = 1000, .window = {0, 0}};
+  // The decode kernel takes the short sequences, and backward must rebuild its very scores.
+  for (const Inputs& inputs : {random_inputs(dtype(), {.queries = 70, .keys = 70}, options),
+                               random_inputs(dtype(), {.queries = 7, .keys = 7}, options),
+                               packed_inputs(dtype(), {}, {3, 70, 8}, {3, 70, 8}, options)}) {
+    EXPECT_TRUE(run(inputs).dv == inputs.dout);
+  }
+}
+
+TEST_P(Cpu, AskingForTheLseChangesNoBit) {
+  for (const int queries : {1, 8, 9, 70}) {
+    const Inputs inputs =
+        random_inputs(dtype(), {.queries = queries, .keys = 1100, .heads = 3, .kv_heads = 1});
+    const Tensors with(inputs, device());
+    with.run_forward();
+    const Tensors without(inputs, device());
+    ForwardTensors f = without.for_forward();
+    f.lse = f.lse_rest = {};
+    forward(f, {}, GuardedWorkspace(workspace_size(f), device()).get());
+    EXPECT_TRUE(without.out.read() == with.out.read()) << queries << " queries";
+  }
+}
+
+TEST_P(Cpu, SizeOfTheBatchChangesNoBitOfAShortSequence) {
+  for (const int queries : {1, 40}) {
+    const Sizes sizes = {.batch = 60, .queries = queries, .keys = 40, .heads = 4, .kv_heads = 2};
+    const Inputs all = random_inputs(dtype(), sizes);
+    Inputs first = all;
+    for (Array* array : {&first.q, &first.k, &first.v, &first.dout, &*first.dlse}) {
+      array->values.resize(array->values.size() / sizes.batch);
+      array->shape[0] = 1;
+    }
+    const Results alone = run(first);
+    const Results among = run(all);
+    for (const auto array : {&Results::out, &Results::dq, &Results::dk, &Results::dv}) {
+      const auto& values = (alone.*array).values;
+      EXPECT_TRUE(std::equal(values.begin(), values.end(), (among.*array).values.begin()));
+    }
+  }
+}
+
+TEST_P(Cpu, HeadsOfAGroupShareABlock) {
+  for (const int queries : {9, 33, 130}) {
+    Inputs inputs = random_inputs(
+        dtype(), {.queries = queries, .keys = 150, .heads = 14, .kv_heads = 2, .dim = 8},
+        {.causal = true, .dropout_p = 0.1});
+    inputs.bias = random_bias(scores_shape(inputs));
+    inputs.mask = random_mask(scores_shape(inputs));
+    inputs.sinks = random_sinks(14);
+    omp_set_num_threads(1);
+    const Results together = run(inputs);
+    expect_accurate(inputs, together);
+    omp_set_num_threads(13);
+    EXPECT_TRUE(run(inputs) == together) << queries << " queries";
+  }
+}
+
+// The matrix unit takes several tiles of keys in a step, unless a mask hides a part of one.
+TEST_P(Cpu, MasksBreakLongSteps) {
+  Inputs inputs = random_inputs(dtype(), {.queries = 70, .keys = 1000, .heads = 1, .dim = 40},
+                                {.window = {950, 0}});
+  inputs.mask = {Array(scores_shape(inputs), 1), DType::boolean};
+  for (int key = 320; key < 384; ++key) inputs.mask->values.fill(3, key, 0);
+  for (int key = 601; key < 640; ++key) inputs.mask->values.fill(3, key, 0);
+  inputs.mask->values(0, 5, 0, 700) = 0;
+  const Results clean = run(inputs);
+  expect_accurate(inputs, clean);
+  for (const int key : {330, 601}) inputs.v.fill(1, key, kNan);
+  EXPECT_TRUE(run(inputs) == clean);
 }
 
 TEST_P(Cpu, LowLseRebuildsNoProbabilityAboveOne) {
@@ -370,10 +435,7 @@ TEST_P(Cpu, OffsetsPass32Bits) {
 TEST_P(Cpu, SmallWeightsKeepTheirRelativeAccuracy) {
   constexpr int kCount = 4000;
   const double lowest = dtype() == DType::float16 ? -9 : dtype() == DType::float64 ? -590 : -68;
-  // Padding makes the call so large that fp32 is computed in fp32.
-  constexpr int kKeys = static_cast<int>(cpu::kSmallCall / kCount);
-  Inputs inputs = random_inputs(dtype(), {.queries = kCount, .keys = kKeys, .heads = 1, .dim = 1});
-  inputs.kv_lengths = {2};
+  Inputs inputs = random_inputs(dtype(), {.queries = kCount, .keys = 2, .heads = 1, .dim = 1});
   for (const int key : {0, 1}) inputs.k.values[key] = inputs.v.values[key] = key;
   for (int i = 0; i < kCount; ++i) inputs.q.values[i] = round_to(dtype(), lowest * i / kCount);
   const Array out = run(inputs).out;

@@ -21,11 +21,15 @@ class Backward {
 
   void run() {
     if (task_.writes_dkv) clear(sums_.both(), task_.keys.size());
-    const int block_size = backward_block_tiles(problem_) * kQueryTile;
-    for (int head = task_.heads.begin; head < task_.heads.end; ++head) {
+    const int tiles = backward_block_tiles(problem_);
+    const int block_size = tiles * kQueryTile;
+    const int heads = max(1, tiles / max(1, ceil_div(task_.queries.size(), kQueryTile)));
+    for (int head = task_.heads.begin; head < task_.heads.end; head += heads) {
       for (int i = 0; i * block_size < task_.queries.size(); ++i) {
         if (must_stop()) return;
-        run_block(block_of(head, chunk_of(task_.queries, i, block_size)));
+        Tile block = block_of(head, chunk_of(task_.queries, i, block_size));
+        block.heads = min(heads, task_.heads.end - head);
+        run_block(block);
       }
     }
     if (task_.writes_dkv) {
@@ -35,14 +39,32 @@ class Backward {
     }
   }
 
-  void prepare_keys(const Tile& tile) {
-    k_ = pair_rows(scratch_.k, tile.keys.size(), problem_.dim, scratch_.k_pairs);
+  void prepare_keys(const Tile& tile, int /*first_key*/) {
+    const int keys = tile.keys.size();
+    const Matrix<T> pairs = pair_rows(scratch_.k, keys, problem_.dim, scratch_.k_row_pairs);
+    k_t_ = reused_transpose(pairs, ceil_div(keys, kTerms), problem_.dim, scratch_.k_pairs_t);
     gradients_.prepare_keys(tile);
   }
 
   void step(const Tile& tile, int index, int first_key) {
-    const Queries& queries = scratch_.tiles[index];
-    if (!gradients_.started(index)) clear_dq(index);
+    if (!gradients_.started(index)) start(tile, index);
+    if (task_.writes_dq && is_last_step(tile)) prefetch(tile.query_rows(call_.dq, problem_.dim));
+    for_each_strip<T>(tile, [&](const Tile& strip) { differentiate(strip, index, first_key); });
+  }
+
+ private:
+  void start(const Tile& tile, int index) {
+    clear_dq(tile, index);
+    gradients_.start(tile, index);
+    if (index + 1 == block_->query_tiles()) return;
+    const Tile next = block_->query_tile(index + 1);
+    prefetch(next.query_rows(call_.q, problem_.dim));
+    prefetch(next.query_rows(call_.out, problem_.v_dim));
+    prefetch(next.query_rows(call_.dout, problem_.v_dim));
+  }
+
+  void differentiate(const Tile& tile, int index, int first_key) {
+    const auto queries = gradients_.queries_of(tile, index);
     gradients_.compute(tile, index, first_key);
     if (problem_.changes.softcap != 0) {
       differentiate_softcap(tile, scratch_.squashed_t, scratch_.dscores_t);
@@ -55,9 +77,6 @@ class Backward {
     }
   }
 
- private:
-  using Queries = typename BackwardScratch<T>::Queries;
-
   [[nodiscard]] T scale() const { return static_cast<T>(problem_.scale); }
   [[nodiscard]] T gain() const { return static_cast<T>(problem_.dropout_gain); }
 
@@ -66,12 +85,14 @@ class Backward {
   }
 
   void run_block(const Tile& block) {
+    block_ = &block;
     gradients_.begin_block();
     if (task_.stage != Stage::combine) for_each_tile(call_, block, scratch_, *this);
     if (!task_.writes_dq) return;
     for (int i = 0; i < block.query_tiles(); ++i) {
-      if (!gradients_.started(i)) clear_dq(i);
-      finish(block.query_tile(i), scratch_.tiles[i].dq_t);
+      const Tile tile = block.query_tile(i);
+      if (!gradients_.started(i)) clear_dq(tile, i);
+      finish(tile, scratch_.tiles[i].dq_t);
     }
   }
 
@@ -92,13 +113,15 @@ class Backward {
     unpack_transposed(dq_t, scale(), scratch_.staging, tile.query_rows(call_.dq, problem_.dim));
   }
 
-  void clear_dq(int index) { clear(scratch_.tiles[index].dq_t, round_up(problem_.dim, kLanes<T>)); }
+  void clear_dq(const Tile& tile, int index) {
+    clear(scratch_.tiles[index].dq_t, round_up(problem_.dim, kLanes<T>), tile.queries.size());
+  }
 
   /// dq_t += k^T dscores_t
   void add_to_queries(const Tile& tile, int first_key, Matrix<T> dq_t) const {
     const int keys = tile.keys.size();
     const int queries = tile.queries.size();
-    multiply<T>({.left = transposed(k_.from(first_key / kTerms)),
+    multiply<T>({.left = k_t_.from_term(first_key / kTerms),
                  .right = pair_rows(scratch_.dscores_t, keys, queries, scratch_.dscore_pairs_t),
                  .result = dq_t,
                  .rows = problem_.dim,
@@ -126,7 +149,8 @@ class Backward {
   const BackwardScratch<T> scratch_;
   const KeySums<T> sums_;
   ScoreGradients<T> gradients_;
-  Matrix<T> k_;  ///< The keys last packed, as a product over keys reads them.
+  const Tile* block_ = nullptr;
+  LeftOperand<T> k_t_ = {};  ///< The keys last packed, as a product over keys reads them.
 };
 
 }  // namespace ioattn::cpu::IOATTN_ISA

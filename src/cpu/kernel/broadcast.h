@@ -38,16 +38,38 @@ void write_number(T x, const Slice& element) {
   unpack(Matrix<T>{.data = lanes}, T{1}, element);
 }
 
-/// Packs the tile's part of the mask or bias, with a row for each key. Spare lanes are zero.
+/// Packs the tile's part of the bias, with a row for each key. Spare lanes are zero.
 template <class T>
-void pack_like_scores(const Tile& tile, const rules::Broadcast& x, DType dtype, Matrix<T> staging,
-                      Matrix<T> to) {
+void pack_bias(const Tile& tile, Matrix<T> staging, Matrix<T> to) {
+  const rules::Broadcast& x = tile.problem.changes.bias;
+  const DType dtype = dtype_of(x, tile.problem);
   const int sequence = tile.sequence.number;
   if (x.row_stride == 1) {
     pack(slice_of(x.transposed(), dtype, sequence, tile.head, tile.keys, tile.queries), to);
   } else {
     pack_transposed(slice_of(x, dtype, sequence, tile.head, tile.queries, tile.keys), staging, to);
   }
+}
+
+/// The tile's part of the boolean mask: for each query, a bit for each key.
+IOATTN_OUTLINE inline std::array<u64, kQueryTile> mask_bits(const Tile& tile) {
+  const rules::Broadcast& mask = tile.problem.mask;
+  const auto* first =
+      static_cast<const std::uint8_t*>(mask.data) +
+      mask.offset(tile.sequence.number, tile.head, tile.queries.begin, tile.keys.begin);
+  const int queries = tile.queries.size();
+  const int keys = tile.keys.size();
+  const i64 stride = mask.row_stride;
+  std::array<u64, kQueryTile> rows = {};
+  if (mask.column_stride == 1) {
+    for (int i = 0; i < queries; ++i) rows[i] = nonzero_bytes(first + i * stride, keys);
+    return rows;
+  }
+  for (int key = 0; key < keys; ++key) {
+    const std::uint8_t* column = first + key * mask.column_stride;
+    for (int i = 0; i < queries; ++i) rows[i] |= u64{column[i * stride] != 0} << key;
+  }
+  return rows;
 }
 
 }  // namespace ioattn::cpu::IOATTN_ISA

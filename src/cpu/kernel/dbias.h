@@ -34,7 +34,7 @@ class BiasGradient {
     for (int i = 0; i < row_tiles; ++i) write(i);
   }
 
-  void prepare_keys(const Tile& tile) { gradients_.prepare_keys(tile); }
+  void prepare_keys(const Tile& tile, int /*first_key*/) { gradients_.prepare_keys(tile); }
 
   void step(const Tile& tile, int index, int first_key) {
     if (call_.dbias_is_weights) {

@@ -42,7 +42,7 @@ class CapturedGradients {
     }
   }
 
-  void prepare_keys(const Tile& tile) { gradients_.prepare_keys(tile); }
+  void prepare_keys(const Tile& tile, int /*first_key*/) { gradients_.prepare_keys(tile); }
 
   void step(const Tile& tile, int index, int first_key) {
     gradients_.compute_after_score_mod(tile, index, first_key);

@@ -5,6 +5,7 @@
 
 #include "cpu/kernel/dropout.h"
 #include "cpu/kernel/exp.h"
+#include "cpu/kernel/streams.h"
 #include "cpu/kernel/unseen.h"
 
 namespace ioattn::cpu::IOATTN_ISA {
@@ -25,10 +26,8 @@ template <class T>
 void apply_gain(const Tile& tile, Matrix<T> v) {
   const auto gain = static_cast<T>(tile.problem.dropout_gain);
   for (int key = 0; key < tile.keys.size(); ++key) {
-    for (int c = 0; c < tile.problem.v_dim; c += kLanes<T>) {
-      const Vec<T> value = load(v[key] + c) * gain;
-      store(v[key] + c, tile.problem.dtype == DType::float64 ? value : nearest_float<T>(value));
-    }
+    for (int c = 0; c < tile.problem.v_dim; c += kLanes<T>)
+      store(v[key] + c, load(v[key] + c) * gain);
   }
 }
 
@@ -74,6 +73,8 @@ u64 pack_statistics(const BackwardCall& call, const Tile& tile, const BackwardSc
 template <class T>
 class ScoreGradients {
  public:
+  using Queries = typename BackwardScratch<T>::Queries;
+
   ScoreGradients(const BackwardCall& call, const BackwardScratch<T>& scratch)
       : call_(call), problem_(call.problem), scratch_(scratch), dropout_(problem_.dropout) {}
 
@@ -87,8 +88,18 @@ class ScoreGradients {
 
   void prepare_keys(const Tile& tile) {
     if (kGainInValues && problem_.dropout.on()) apply_gain(tile, scratch_.v);
-    pair_columns(scratch_.k, tile.keys.size(), problem_.dim);
+    k_ = pair_columns(scratch_.k, tile.keys.size(), problem_.dim, scratch_.k_pairs);
     pair_columns(scratch_.v, tile.keys.size(), problem_.v_dim);
+  }
+
+  /// Packs a query tile at its first step, since under a mask many have none.
+  void start(const Tile& tile, int index) {
+    if (!std::exchange(started_[index], true)) pack_queries(tile, scratch_.tiles[index]);
+  }
+
+  /// The buffers of a tile, or of a strip of it.
+  [[nodiscard]] Queries queries_of(const Tile& tile, int index) const {
+    return scratch_.tiles[index].from(tile.queries.begin % kQueryTile, kTerms);
   }
 
   /// Leaves the probabilities in scratch.scores_t, and in scratch.dscores_t the gradients of the
@@ -101,10 +112,13 @@ class ScoreGradients {
 
   /// The same with the gradients of the final scores.
   void compute_after_score_mod(const Tile& tile, int index, int first_key) {
-    const Queries& queries = scratch_.tiles[index];
-    if (!std::exchange(started_[index], true)) start(tile, queries);
-    compute_scores<T>(tile, scratch_.k.from(first_key), queries.q_t, scratch_);
-    round_scores<T>(tile, scratch_.scores_t, problem_.has_lse_rest ? kHugeScore : 0);
+    start(tile, index);
+    const Queries queries = queries_of(tile, index);
+    if (has_few_queries(tile.sequence)) {
+      compute_few_scores(tile, scratch_.k.from(first_key));
+    } else {
+      compute_scores<T>(tile, k_.from(first_key), queries.q_t, scratch_);
+    }
     multiply<T>({.left = as_is(scratch_.v.from(first_key)),
                  .right = queries.dout_t,
                  .result = scratch_.dscores_t,
@@ -119,10 +133,24 @@ class ScoreGradients {
   }
 
  private:
-  using Queries = typename BackwardScratch<T>::Queries;
+  /// Computes the scores as the decode kernel did, which sums their products in another order.
+  IOATTN_OUTLINE void compute_few_scores(const Tile& tile, Matrix<T> k) const {
+    const int keys = tile.keys.size();
+    const T scale = product_scale<T>(problem_, tile.sequence.number, tile.kv_head);
+    pack(tile.query_rows(call_.q, problem_.dim), scratch_.staging);
+    i64 offsets[kSlots];
+    for (int key = 0; key < kSlots; ++key) offsets[key] = min(key, keys - 1) * k.stride;
+    for (int key = 0; key < keys; key += kChunk) {
+      in_patches({0, tile.queries.size()}, [&](int row, auto count) {
+        dot_rows<count>(scratch_.staging.from(row), Chunk<Plain<T>>{k.data, offsets + key},
+                        problem_.dim, scale, scratch_.few_scores.from(row, key));
+      });
+    }
+    transpose_queries(scratch_.few_scores, tile.queries.size(), keys, scratch_.scores_t);
+    finish_scores(tile, scratch_);
+  }
 
-  /// Waits for a tile's first step, since under a mask many have none.
-  void start(const Tile& tile, const Queries& queries) {
+  void pack_queries(const Tile& tile, const Queries& queries) {
     pack_transposed(tile.query_rows(call_.q, problem_.dim), queries.q, queries.q_t);
     const u64 only_sink = pack_statistics(call_, tile, scratch_, queries);
     for (int i = 0; i < tile.queries.size(); ++i) {
@@ -172,6 +200,7 @@ class ScoreGradients {
   const Problem& problem_;
   const BackwardScratch<T>& scratch_;
   TileDropout<T> dropout_;
+  Matrix<T> k_;  ///< The keys last packed, as the product for the scores reads them.
   std::array<bool, kMaxBlockTiles> started_ = {};
 };
 

@@ -5,6 +5,7 @@
 #include "cpu/kernel/classify.h"
 #include "cpu/kernel/dbias.h"
 #include "cpu/kernel/dcaptured.h"
+#include "cpu/kernel/decode.h"
 #include "cpu/kernel/dsinks.h"
 #include "cpu/kernel/forward.h"
 #include "cpu/kernel/merge.h"
@@ -22,8 +23,12 @@ void run_task(bool wide, void* scratch, Task task) {
 }
 
 inline void forward(const ForwardCall& call, const ForwardTask& task, void* scratch) {
-  run_task(in_double(call.problem, task.sequence), scratch,
-           [&]<class T>(T, Arena& arena) { Forward<T>(call, task, arena).run(); });
+  run_task(in_double(call.problem), scratch, [&]<class T>(T, Arena& arena) {
+    if constexpr (kTerms == 1) {
+      if (has_few_queries(task.sequence)) return Decode<T>(call, task, arena).run();
+    }
+    Forward<T>(call, task, arena).run();
+  });
 }
 
 inline void backward(const BackwardCall& call, const BackwardTask& task, void* scratch,
@@ -43,7 +48,7 @@ inline void dsink(const BackwardCall& call, int head, void* scratch) {
 }
 
 inline void summarize(const Problem& problem, const SummaryTask& task, void* scratch) {
-  run_task(in_double(problem, task.sequence), scratch,
+  run_task(in_double(problem), scratch,
            [&]<class T>(T, Arena& arena) { summarize_mask<T>(problem, task, arena); });
 }
 

@@ -32,33 +32,13 @@ inline To extended(From x) {
   }(std::make_integer_sequence<int, sizeof x / sizeof x[0]>{});
 }
 
-/// For a small fp32 call, and for an option's tensor beside fp64 inputs.
+/// For an option's tensor beside fp64 inputs.
 struct Float32InDouble {
   using Element = float;
   using Stored = LanesOf<float, double>;
 
   static Vec<double> widen(Stored x) { return extended<Vec<double>>(x); }
   static Stored narrow(Vec<double> x) { return __builtin_convertvector(x, Stored); }
-};
-
-template <class T>
-inline Vec<T> nearest_float(Vec<T> x) {
-  if constexpr (std::is_same_v<T, double>)
-    return Float32InDouble::widen(Float32InDouble::narrow(x));
-  return x;
-}
-
-template <class T>
-struct Boolean {
-  using Element = std::uint8_t;
-  using Stored = LanesOf<Element, T>;
-
-  /// In steps, since GCC takes a wider leap one lane at a time.
-  static Vec<T> widen(Stored x) {
-    const auto halves = __builtin_convertvector(x, LanesOf<std::uint16_t, T>);
-    const auto words = __builtin_convertvector(halves, LanesOf<std::int32_t, T>);
-    return __builtin_convertvector(words, Vec<T>);
-  }
 };
 
 struct BFloat16 {

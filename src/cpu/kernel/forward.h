@@ -1,7 +1,10 @@
 // The forward pass of one block of queries: an online softmax over the tiles of keys.
 #pragma once
 
-#include "cpu/kernel/decode.h"
+#include "cpu/kernel/dropout.h"
+#include "cpu/kernel/epilogue.h"
+#include "cpu/kernel/tokens.h"
+#include "cpu/kernel/walk.h"
 
 namespace ioattn::cpu::IOATTN_ISA {
 
@@ -13,61 +16,63 @@ class Forward {
         problem_(call.problem),
         task_(task),
         scratch_(arena, problem_),
-        dropout_(problem_.dropout) {}
+        dropout_(problem_.dropout),
+        block_(block_of(problem_, task, task.heads.begin)) {
+    block_.heads = task.heads.size();
+  }
 
   void run() {
     if (task_.stage == Stage::combine) return combine();
-    if constexpr (kTerms == 1) {
-      if (task_.decodes) return decode();
-    }
-    const Tile block = block_of(problem_, task_, task_.heads.begin);
-    for (int i = 0; i < block.query_tiles(); ++i) start(block.query_tile(i), scratch_.tiles[i]);
-    for_each_tile(call_, block, scratch_, *this);
-    for (int i = 0; i < block.query_tiles(); ++i) conclude(block.query_tile(i), scratch_.tiles[i]);
+    for (int i = 0; i < block_.query_tiles(); ++i)
+      reset(scratch_.tiles[i], block_.query_tile(i).queries.size());
+    for_each_tile(call_, block_, scratch_, *this, MatrixUnit::kPresent ? kPanelTiles : 1);
+    for (int i = 0; i < block_.query_tiles(); ++i)
+      conclude(block_.query_tile(i), scratch_.tiles[i]);
   }
 
-  void prepare_keys(const Tile& tile) {
-    pair_columns(scratch_.k, tile.keys.size(), problem_.dim);
-    pair_rows(scratch_.v, tile.keys.size(), problem_.v_dim);
-    if constexpr (MatrixUnit::kPresent) {
-      transpose(scratch_.v, ceil_div(tile.keys.size(), kTerms), problem_.v_dim, scratch_.v_pairs_t);
-    }
+  /// Takes the column's keys and values where they lie, if it can and the block is too small to
+  /// repay their packing.
+  bool read_in_place(const Tile& column) {
+    constexpr int kMostTiles = 4;
+    if (kTerms > 1 || block_.query_tiles() > kMostTiles) return false;
+    const Slice keys = column.key_rows(call_.k, problem_.dim, column.keys.begin);
+    const Matrix<T> v = in_place<T>(column.key_rows(call_.v, problem_.v_dim, column.keys.begin));
+    k_ = in_place<T>(keys);
+    v_t_ = transposed(v);
+    const bool in_one_page = keys.rows.size() == column.keys.size();
+    return in_one_page && k_.data != nullptr && v.data != nullptr && is_harmless(column, k_, v);
   }
 
-  /// On a causal diagonal, each strip of queries stops at the last key that it sees.
+  void prepare_keys(const Tile& tile, int first_key) {
+    const int keys = tile.keys.size();
+    k_ = pair_columns(scratch_.k, keys, problem_.dim, scratch_.k_pairs.from(first_key))
+             .from(-first_key);
+    pair_rows(scratch_.v, keys, problem_.v_dim);
+    const int first = first_key / kTerms;
+    v_t_ = reused_transpose(scratch_.v, ceil_div(keys, kTerms), problem_.v_dim,
+                            scratch_.v_pairs_t.from(0, first))
+               .from_term(-first);
+  }
+
   void step(const Tile& tile, int index, int first_key) {
-    const rules::Visibility& visibility = tile.sequence.visibility;
-    const bool ragged =
-        visibility.keys_of_any(chunk_of(tile.queries, 0, kStrip)).end < tile.keys.end;
-    const int width = ragged ? kStrip : kQueryTile;
-    for (int i = 0; i * width < tile.queries.size(); ++i) {
-      Tile strip = tile;
-      strip.queries = chunk_of(tile.queries, i, width);
-      strip.keys.end = min(tile.keys.end, visibility.keys_of_any(strip.queries).end);
-      if (!strip.keys.empty()) attend(strip, scratch_.tiles[index].from(i * width), first_key);
+    if (!std::exchange(started_[index], true)) {
+      start(tile, scratch_.tiles[index]);
+      if (index + 1 < block_.query_tiles())
+        prefetch(block_.query_tile(index + 1).query_rows(call_.q, problem_.dim));
     }
+    if (is_last_step(tile)) prefetch(tile.query_rows(call_.out, problem_.v_dim));
+    for_each_strip<T>(tile, [&](const Tile& strip) {
+      attend(strip, scratch_.tiles[index].from(strip.queries.begin % kQueryTile), first_key);
+    });
   }
 
  private:
   using Queries = typename ForwardScratch<T>::Queries;
 
-  /// As narrow as a product runs at full speed, and as dropout's patches allow.
-  static constexpr int kStrip = max(kPatchVectors * kLanes<T>, 16);
-
-  void decode() {
-    Decode<T> rows(call_, task_, scratch_, dropout_);
-    rows.run();
-    for (int head = task_.heads.begin; head < task_.heads.end; ++head) {
-      reset(scratch_.tiles[0]);
-      rows.hand_over(head, scratch_.tiles[0]);
-      conclude(block_of(problem_, task_, head), scratch_.tiles[0]);
-    }
-  }
-
   void combine() {
     const Queries& queries = scratch_.tiles[0];
     for (int head = task_.heads.begin; head < task_.heads.end; ++head) {
-      reset(queries);
+      reset(queries, task_.queries.size());
       for (int i = 0; i < task_.parts.count; ++i)
         combine_part(part_at<T>(task_.parts, head, i), queries);
       finish(block_of(problem_, task_, head), queries);
@@ -75,13 +80,12 @@ class Forward {
   }
 
   void attend(const Tile& tile, const Queries& queries, int first_key) {
-    compute_scores(tile, scratch_.k.from(first_key), queries.q_t, scratch_);
-    round_scores<T>(tile, scratch_.scores_t, kHugeScore);
+    compute_scores(tile, k_.from(first_key), queries.q_t, scratch_);
     update_softmax(tile, queries);
     dropout_.draw(tile);
     dropout_.apply(tile, scratch_.scores_t);
     pair_rows(scratch_.scores_t, tile.keys.size(), tile.queries.size());
-    multiply<T>({.left = values_t(first_key / kTerms),
+    multiply<T>({.left = v_t_.from_term(first_key / kTerms),
                  .right = scratch_.scores_t,
                  .result = queries.out_t,
                  .rows = problem_.v_dim,
@@ -91,22 +95,15 @@ class Forward {
                  .column_scales = scratch_.rescale});
   }
 
-  /// The matrix unit cannot read an operand transposed, so that is done once for a block.
-  [[nodiscard]] LeftOperand<T> values_t(int first) const {
-    if constexpr (MatrixUnit::kPresent) return as_is(scratch_.v_pairs_t.from(0, first));
-    return transposed(scratch_.v.from(first));
-  }
-
   void start(const Tile& tile, const Queries& queries) {
     pack_queries(call_, task_.sequence, tile, scratch_.staging);
     transpose_queries(scratch_.staging, tile.queries.size(), problem_.dim, queries.q_t);
     pair_rows(queries.q_t, problem_.dim, tile.queries.size());
-    reset(queries);
   }
 
-  void reset(const Queries& queries) {
-    clear(queries.out_t, round_up(problem_.v_dim, kLanes<T>));
-    for (int i = 0; i < kQueryTile; i += kLanes<T>) {
+  void reset(const Queries& queries, int count) {
+    clear(queries.out_t, round_up(problem_.v_dim, kLanes<T>), count);
+    for (int i = 0; i < count; i += kLanes<T>) {
       store(queries.max + i, splat(-kInfinity<T>));
       store(queries.sum + i, Vec<T>{});
     }
@@ -150,8 +147,7 @@ class Forward {
   /// Finishes a tile, or leaves its part.
   void conclude(const Tile& tile, const Queries& queries) {
     if (task_.stage == Stage::whole) return finish(tile, queries);
-    const Matrix<T> part =
-        part_at<T>(task_.parts, tile.head, task_.keys.begin / task_.parts.keys_per_split);
+    const Matrix<T> part = own_part<T>(task_, tile.head);
     const int count = task_.queries.size();
     copy(queries.out_t, problem_.v_dim, count, part);
     copy(Matrix<T>{.data = queries.max}, 1, count, part.from(problem_.v_dim));
@@ -174,36 +170,13 @@ class Forward {
     }
   }
 
-  /// Writes the LSE, and lets the sink join each sum that divides the output.
-  void finish_totals(const Tile& tile, const Queries& queries) {
-    const bool has_sink = problem_.sinks.on() && !tile.sequence.outside;
-    const T sink =
-        has_sink ? read_number<T>(element_of(problem_.sinks, problem_, 0, tile.head)) : 0;
-    for (int i = 0; i < tile.queries.size(); ++i) {
-      rules::Total<double> total = {.row_max = queries.max[i], .sum = queries.sum[i]};
-      if (call_.max_scores.data != nullptr) tile.set_statistic(call_.max_scores, i, total.row_max);
-      if (has_sink) {
-        const double correction = total.join(sink);
-        queries.sum[i] = static_cast<T>(total.sum / correction);
-      }
-      if (call_.lse.data == nullptr) continue;
-      const double lse = tile.set_statistic(call_.lse, i, total.lse());
-      if (call_.lse_rest.data != nullptr) tile.set_statistic(call_.lse_rest, i, total.rest(lse));
-    }
-  }
-
   void finish(const Tile& tile, const Queries& queries) {
-    finish_totals(tile, queries);
+    finish_totals(call_, tile, queries.max, queries.sum);
     for (int i = 0; i < tile.queries.size(); i += kLanes<T>) {
       const Vec<T> sum = load(queries.sum + i);
-      for (int c = 0; c < problem_.v_dim; ++c) {
-        T* out = queries.out_t[c] + i;
-        store(out, sum == 0 ? Vec<T>{} : load(out) / sum);
-      }
+      for (int c = 0; c < problem_.v_dim; ++c) normalize(queries.out_t[c] + i, sum);
     }
-    const double gain =
-        problem_.dropout_gain * scale_of(problem_.v_scale, tile.sequence.number, tile.kv_head);
-    unpack_transposed(queries.out_t, static_cast<T>(gain), scratch_.staging,
+    unpack_transposed(queries.out_t, output_scale<T>(tile), scratch_.staging,
                       tile.query_rows(call_.out, problem_.v_dim));
   }
 
@@ -212,6 +185,12 @@ class Forward {
   const ForwardTask& task_;
   const ForwardScratch<T> scratch_;
   TileDropout<T> dropout_;
+  Tile block_;
+  /// The panel's keys and values from its start, as the products read them.
+  Matrix<T> k_;
+  LeftOperand<T> v_t_ = {};
+  /// Queries are packed at their first step, so that the step before can prefetch them.
+  std::array<bool, kMaxBlockTiles> started_ = {};
 };
 
 }  // namespace ioattn::cpu::IOATTN_ISA

@@ -45,14 +45,19 @@ void hide_blocks(const Tile& tile, Matrix<T> scores_t) {
 }
 
 template <class T>
-void hide_masked(const Tile& tile, const StepScratch<T>& scratch) {
-  const Matrix<T> mask_t = scratch.operand_t;
-  const Matrix<T> scores_t = scratch.scores_t;
-  pack_like_scores(tile, tile.problem.mask, DType::boolean, scratch.staging, mask_t);
-  for_each_vector<T>(tile, [=](int key, int i) {
-    const Vec<T> score = load(scores_t[key] + i);
-    store(scores_t[key] + i, load(mask_t[key] + i) != 0 ? score : splat(-kInfinity<T>));
-  });
+void hide_masked(const Tile& tile, Matrix<T> scores_t) {
+  constexpr int kBits = 8 * sizeof(T);
+  const std::array<u64, kQueryTile> rows = mask_bits(tile);
+  for (int first = 0; first < tile.keys.size(); first += kBits) {
+    const int count = min(kBits, tile.keys.size() - first);
+    Bits<T> words[kQueryTile];
+    for (int i = 0; i < kQueryTile; ++i) words[i] = static_cast<Bits<T>>(rows[i] >> first);
+    for (int i = 0; i < tile.queries.size(); i += kLanes<T>) {
+      Vec<Bits<T>> word = load(words + i);
+      for (int key = first; key < first + count; ++key, word >>= 1)
+        store(scores_t[key] + i, (word & 1) != 0 ? load(scores_t[key] + i) : splat(-kInfinity<T>));
+    }
+  }
 }
 
 /// Whether a draft mask governs some of the tile's keys.

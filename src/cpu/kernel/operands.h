@@ -11,6 +11,10 @@ struct LeftOperand {
   const T* data;
   i64 row_stride;
   i64 depth_stride;
+
+  [[nodiscard]] LeftOperand from_term(int term) const {
+    return {data + term * depth_stride, row_stride, depth_stride};
+  }
 };
 
 template <class T>
@@ -25,7 +29,7 @@ LeftOperand<T> transposed(Matrix<T> matrix) {
 
 enum class Update : std::uint8_t {
   assign,           ///< result = scale * left right
-  add,              ///< result += scale * left right
+  add,              ///< result += left right
   rescale_and_add,  ///< result = column_scales * result + left right
 };
 
@@ -42,7 +46,7 @@ struct Product {
   int columns;  ///< Rounded up to whole vectors.
   int depth;    ///< At least 1.
   Update update = Update::assign;
-  T scale = 1;
+  T scale = 1;  ///< Only a product that assigns may have one.
   const T* column_scales = nullptr;
   int run = kRun;
 };

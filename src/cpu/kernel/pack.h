@@ -22,17 +22,18 @@ void pack_as(const Slice& from, Matrix<T> to) {
   const int columns = from.columns;
   const i64 step = from.view.column_stride;
   const int whole = step == 1 ? columns - columns % kLanes<T> : 0;
-  for (int i = 0; i < from.rows.size(); ++i) {
-    const Element* row = from.view.row<Element>(from.batch, from.rows.begin + i, from.head);
+  const Element* row = from.view.row<Element>(from.batch, from.rows.begin, from.head);
+  const i64 stride = from.view.row_stride;
+  for (int i = 0, rows = from.rows.size(); i < rows; ++i, row += stride) {
     for (int c = 0; c < whole; c += kLanes<T>) {
       typename Format::Stored x;
       std::memcpy(&x, row + c, sizeof x);
       store(to[i] + c, Format::widen(x));
     }
     for (int c = whole; c < columns; c += kLanes<T>) {
-      Element x[kLanes<T>] = {};
-      for (int j = c; j < min(c + kLanes<T>, columns); ++j) x[j - c] = row[j * step];
-      store(to[i] + c, Format::widen(bits_as<typename Format::Stored>(x)));
+      const int count = min(kLanes<T>, columns - c);
+      store(to[i] + c,
+            Format::widen(load_part<typename Format::Stored>(row + c * step, count, step)));
     }
   }
 }
@@ -43,15 +44,16 @@ void unpack_as(Matrix<T> from, T scale, const Slice& to) {
   const int columns = to.columns;
   const i64 step = to.view.column_stride;
   const int whole = step == 1 ? columns - columns % kLanes<T> : 0;
-  for (int i = 0; i < to.rows.size(); ++i) {
-    Element* row = to.view.row<Element>(to.batch, to.rows.begin + i, to.head);
+  Element* row = to.view.row<Element>(to.batch, to.rows.begin, to.head);
+  const i64 stride = to.view.row_stride;
+  for (int i = 0, rows = to.rows.size(); i < rows; ++i, row += stride) {
     for (int c = 0; c < whole; c += kLanes<T>) {
       const auto x = Format::narrow(load(from[i] + c) * scale);
       std::memcpy(row + c, &x, sizeof x);
     }
     for (int c = whole; c < columns; c += kLanes<T>) {
       const auto x = Format::narrow(load(from[i] + c) * scale);
-      for (int j = c; j < min(c + kLanes<T>, columns); ++j) row[j * step] = x[j - c];
+      store_part(row + c * step, x, min(kLanes<T>, columns - c), step);
     }
   }
 }
@@ -59,8 +61,31 @@ void unpack_as(Matrix<T> from, T scale, const Slice& to) {
 /// Converts to T, and pads each row with zeros to whole vectors.
 template <class T>
 IOATTN_OUTLINE void pack(const Slice& from, Matrix<T> to) {
-  if (from.dtype == DType::boolean) return pack_as<Boolean<T>>(from, to);
   with_format<T>(from.dtype, [&]<class Format>(Format) { pack_as<Format>(from, to); });
+}
+
+/// The rows where they lie, if packing would only copy them. Otherwise its data is null.
+template <class T>
+Matrix<T> in_place(const Slice& rows) {
+  const DType own = std::is_same_v<T, double> ? DType::float64 : DType::float32;
+  if (rows.dtype != own || rows.view.column_stride != 1 || rows.columns % kLanes<T> != 0) return {};
+  return {rows.view.row<T>(rows.batch, rows.rows.begin, rows.head), rows.view.row_stride};
+}
+
+/// Starts to bring rows into the second-level cache, while the products of a step go on. Other
+/// heads lie between them, so the hardware would not foresee them.
+IOATTN_OUTLINE inline void prefetch(const Slice& rows) {
+  constexpr int kLine = 64;
+  if (rows.view.column_stride != 1) return;
+  const auto size = static_cast<i64>(size_of(rows.dtype));
+  const i64 first = rows.batch * rows.view.batch_stride + rows.head * rows.view.head_stride;
+  for (int i = rows.rows.begin; i < rows.rows.end; ++i) {
+    const char* row =
+        static_cast<char*>(rows.view.data) + (first + i * rows.view.row_stride) * size;
+    for (int byte = 0; byte < rows.columns * size; byte += kLine)
+      __builtin_prefetch(row + byte, 0, 2);
+  }
+  asm volatile("");  // GCC would drop the call of a function that only prefetches.
 }
 
 /// to = scale * from
@@ -80,7 +105,14 @@ void clear(Matrix<T> matrix, int rows) {
   std::memset(matrix.data, 0, rows * matrix.stride * sizeof(T));
 }
 
-/// The columns are rounded up to whole vectors.
+/// The columns are rounded up to whole vectors, here and in `copy`.
+template <class T>
+IOATTN_OUTLINE void clear(Matrix<T> matrix, int rows, int columns) {
+  for (int c = 0; c < columns; c += kLanes<T>) {
+    for (int i = 0; i < rows; ++i) store(matrix[i] + c, Vec<T>{});
+  }
+}
+
 template <class T>
 IOATTN_OUTLINE void copy(Matrix<T> from, int rows, int columns, Matrix<T> to) {
   for (int i = 0; i < rows; ++i) {
@@ -99,7 +131,7 @@ IOATTN_OUTLINE void transpose(Matrix<T> from, int rows, int columns, Matrix<T> t
 /// Transposes a packed query tile, and leaves zeros in the spare lanes.
 template <class T>
 void transpose_queries(Matrix<T> rows, int count, int columns, Matrix<T> to) {
-  clear(rows.from(count), round_up(count, kLanes<T>) - count);
+  clear(rows.from(count), round_up(count, kLanes<T>) - count, columns);
   transpose(rows, count, columns, to);
 }
 

@@ -37,13 +37,15 @@ inline Matrix<float> pair_rows(Matrix<float> from, int rows, int columns, Matrix
 }
 
 /// For a left operand that is read as it is. An odd last column must have a zero beside it.
-inline void pair_columns(Matrix<float> matrix, int rows, int columns) {
+inline Matrix<float> pair_columns(Matrix<float> from, int rows, int columns, Matrix<float> to) {
+  constexpr int kCount = kLanes<float>;
   for (int row = 0; row < rows; ++row) {
-    for (int c = 0; c < columns; c += kLanes<float>) {
-      const auto pairs = _mm512_cvtneps_pbh(load(matrix[row] + c));
-      std::memcpy(matrix[row] + c / 2, &pairs, sizeof pairs);
+    for (int c = 0; c < columns; c += 2 * kCount) {
+      const Vec<float> next = c + kCount < columns ? load(from[row] + c + kCount) : Vec<float>{};
+      store(to[row] + c / 2, bits_as<Vec<float>>(_mm512_cvtne2ps_pbh(next, load(from[row] + c))));
     }
   }
+  return to;
 }
 
 #else
@@ -61,11 +63,13 @@ Matrix<T> pair_rows(Matrix<T> from, int /*rows*/, int /*columns*/, Matrix<T> /*t
 }
 
 template <class T>
-void pair_columns(Matrix<T> /*matrix*/, int /*rows*/, int /*columns*/) {}
+Matrix<T> pair_columns(Matrix<T> from, int /*rows*/, int /*columns*/, Matrix<T> /*to*/) {
+  return from;
+}
 
 #endif
 
-/// The type of a call that is `in_double`. None comes to the kernels for bf16 pairs, which so need
+/// The type of a float64 call. None comes to the kernels for bf16 pairs, which so need
 /// not compile everything twice.
 using Wide = std::conditional_t<kTerms == 1, double, float>;
 
@@ -73,6 +77,12 @@ using Wide = std::conditional_t<kTerms == 1, double, float>;
 template <class T>
 void pair_rows(Matrix<T> matrix, int rows, int columns) {
   pair_rows(matrix, rows, columns, matrix);
+}
+
+/// Pairs the columns in place.
+template <class T>
+void pair_columns(Matrix<T> matrix, int rows, int columns) {
+  pair_columns(matrix, rows, columns, matrix);
 }
 
 }  // namespace ioattn::cpu::IOATTN_ISA

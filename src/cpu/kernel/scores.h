@@ -38,11 +38,11 @@ void change_scores(const Tile& tile, const StepScratch<T>& scratch) {
   const Problem& problem = tile.problem;
   const rules::ScoreChanges& changes = problem.changes;
   const Matrix<T> scores_t = scratch.scores_t;
-  const Matrix<T> bias_t = scratch.operand_t;
+  const Matrix<T> bias_t = scratch.bias_t;
   if (changes.bias.on()) {
-    pack_like_scores(tile, changes.bias, dtype_of(changes.bias, problem), scratch.staging, bias_t);
+    pack_bias(tile, scratch.staging, bias_t);
   } else {
-    clear(bias_t, tile.keys.size());
+    clear(bias_t, tile.keys.size(), tile.queries.size());
   }
   if (changes.slopes.on()) add_alibi(tile, bias_t);
 
@@ -80,7 +80,7 @@ void apply_masks(const Tile& tile, const StepScratch<T>& scratch) {
   const Matrix<T> scores_t = scratch.scores_t;
   if (!tile.sequence.visibility.sees_all(tile.queries, tile.keys)) hide_unseen(tile, scores_t);
   if (tile.has_hidden_blocks) hide_blocks(tile, scores_t);
-  if (tile.partly_masked) hide_masked(tile, scratch);
+  if (tile.partly_masked) hide_masked(tile, scores_t);
   if (has_drafts(tile)) hide_drafts(tile, scores_t);
   if (tile.needs_mask_mod) hide_by_function(tile, scratch);
 }
@@ -107,20 +107,6 @@ void compute_scores(const Tile& tile, Matrix<T> k, Matrix<T> q_t, const StepScra
                .depth = tile.problem.dim,
                .scale = product_scale<T>(tile.problem, tile.sequence.number, tile.kv_head)});
   finish_scores(tile, scratch);
-}
-
-/// Up to here, an fp32 LSE and its rest together give a weight to fp32's precision.
-inline constexpr float kHugeScore = 0x1p24F;
-
-/// Where fp32 is computed in double, rounds the scores of magnitude `least` or more as the LSE is
-/// rounded. A key that has all the weight then still gets exactly 1 from it.
-template <class T>
-void round_scores(const Tile& tile, Matrix<T> scores_t, T least) {
-  if (std::is_same_v<T, float> || tile.problem.dtype != DType::float32) return;
-  for_each_vector<T>(tile, [=](int key, int i) {
-    const Vec<T> score = load(scores_t[key] + i);
-    store(scores_t[key] + i, magnitude<T>(score) < least ? score : nearest_float<T>(score));
-  });
 }
 
 /// Takes the gradients of the scores last computed back to those of the scaled products.

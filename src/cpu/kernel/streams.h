@@ -8,6 +8,8 @@ namespace ioattn::cpu::IOATTN_ISA {
 
 /// The keys that a product takes at a time. It is a multiple of the lanes.
 inline constexpr int kChunk = 16;
+/// A tile's keys, and the chunk that follows them.
+inline constexpr int kSlots = kKeyTile + kChunk;
 
 /// One head of a chunk of keys or values, in whole vectors of adjacent channels.
 template <class Format>
@@ -49,8 +51,8 @@ IOATTN_INLINE inline Vec<T> lane_sums(Vec<T> (&x)[kLanes<T>]) {
 
 /// scores = scale * q k^T, for a whole chunk.
 template <int kRows, class Format, class T>
-void dot_rows(Matrix<T> q, Chunk<Format> k, int dim, T scale, Matrix<T> scores) {
-  constexpr int kKeys = kRows == 1 ? min(4, kLanes<T>) : 2;
+IOATTN_OUTLINE void dot_rows(Matrix<T> q, Chunk<Format> k, int dim, T scale, Matrix<T> scores) {
+  constexpr int kKeys = kRows * 4 <= kRegisters / 2 ? min(4, kLanes<T>) : 2;
   for (int first = 0; first < kChunk; first += kLanes<T>) {
     Vec<T> dots[kRows][kLanes<T>];
 #pragma GCC unroll 1
@@ -80,31 +82,38 @@ void dot_rows(Matrix<T> q, Chunk<Format> k, int dim, T scale, Matrix<T> scores) 
 
 /// out += weights v, for the chunk's first `keys`.
 template <int kRows, class Format, class T>
-void weigh_rows(Matrix<T> weights, Chunk<Format> v, int keys, int v_dim, Matrix<T> out) {
-  for (int c = 0; c < v_dim; c += 2 * kLanes<T>) {
-    // An odd last vector is done twice.
-    const int columns[] = {c, c + kLanes<T> < v_dim ? c + kLanes<T> : c};
-    Vec<T> sums[kRows][2];
-    IOATTN_UNROLL for (int i = 0; i < 2 * kRows; ++i)
-      sums[i / 2][i % 2] = load(out[i / 2] + columns[i % 2]);
-    for (int key = 0; key < keys; ++key) {
-      v.prefetch_next(key, c);
-      const Vec<T> x[] = {v.at(key, columns[0]), v.at(key, columns[1])};
-      IOATTN_UNROLL for (int i = 0; i < 2 * kRows; ++i)
-        sums[i / 2][i % 2] = mul_add(splat(weights[i / 2][key]), x[i % 2], sums[i / 2][i % 2]);
+IOATTN_OUTLINE void weigh_rows(Matrix<T> weights, Chunk<Format> v, int keys, int v_dim,
+                               Matrix<T> out) {
+  constexpr int kVectors = kRows * 4 <= kRegisters / 2 ? 4 : 2;
+  const int last = (v_dim - 1) / kLanes<T> * kLanes<T>;
+  for (int c = 0; c < v_dim; c += kVectors * kLanes<T>) {
+    int columns[kVectors];  // Past the end, they repeat the last vector.
+    Vec<T> sums[kRows][kVectors];
+    IOATTN_UNROLL for (int j = 0; j < kVectors; ++j) {
+      columns[j] = min(c + j * kLanes<T>, last);
+      IOATTN_UNROLL for (int i = 0; i < kRows; ++i)
+        sums[i][j] = load(out[i] + columns[j]);
     }
-    IOATTN_UNROLL for (int i = 0; i < 2 * kRows; ++i)
-      store(out[i / 2] + columns[i % 2], sums[i / 2][i % 2]);
+    for (int key = 0; key < keys; ++key) {
+      IOATTN_UNROLL for (int j = 0; j < kVectors; ++j) {
+        if (j % 2 == 0) v.prefetch_next(key, columns[j]);
+        const Vec<T> x = v.at(key, columns[j]);
+        IOATTN_UNROLL for (int i = 0; i < kRows; ++i)
+          sums[i][j] = mul_add(splat(weights[i][key]), x, sums[i][j]);
+      }
+    }
+    IOATTN_UNROLL for (int i = 0; i < kRows * kVectors; ++i)
+      store(out[i / kVectors] + columns[i % kVectors], sums[i / kVectors][i % kVectors]);
   }
 }
 
 /// Covers `rows` with calls of product(first row, count), where the count is a constant.
 template <int kRows = 4, class Product>
-void in_patches(Span rows, Product product) {
+IOATTN_INLINE inline void in_patches(Span rows, Product product) {
   for (; rows.size() >= kRows; rows.begin += kRows) {
     product(rows.begin, std::integral_constant<int, kRows>{});
   }
-  if constexpr (kRows > 1) in_patches<kRows / 2>(rows, product);
+  if constexpr (kRows > 1) in_patches<kRows - 1>(rows, product);
 }
 
 }  // namespace ioattn::cpu::IOATTN_ISA

@@ -15,15 +15,18 @@ struct Tile {
   Span queries;
   Span keys;
   int cache_row = sequence.batch;
+  int heads = 1;  ///< A block may have several, which share a KV head.
   bool has_hidden_blocks = false;
   bool partly_masked = false;
   bool needs_mask_mod = false;
 
-  [[nodiscard]] int query_tiles() const { return ceil_div(queries.size(), kQueryTile); }
+  [[nodiscard]] int query_tiles() const { return heads * ceil_div(queries.size(), kQueryTile); }
 
+  /// A block's tiles are numbered head by head.
   [[nodiscard]] Tile query_tile(int index) const {
-    return {problem, sequence, head, kv_head, chunk_of(queries, index, kQueryTile),
-            keys,    cache_row};
+    const int per_head = ceil_div(queries.size(), kQueryTile);
+    const Span own = chunk_of(queries, index % per_head, kQueryTile);
+    return {problem, sequence, head + index / per_head, kv_head, own, keys, cache_row};
   }
 
   [[nodiscard]] Slice query_rows(const View& view, int columns) const {

@@ -25,6 +25,15 @@ IOATTN_OUTLINE bool has_extreme(Matrix<T> matrix, int rows, int columns) {
   return !all;
 }
 
+/// Whether a column's keys and values can spoil no query from which a mask hides them.
+template <class T>
+bool is_harmless(const Tile& column, Matrix<T> k, Matrix<T> v) {
+  const Problem& problem = column.problem;
+  const int keys = column.keys.size();
+  return !has_masks(problem) ||
+         (!has_extreme(k, keys, problem.dim) && !has_extreme(v, keys, problem.v_dim));
+}
+
 /// Clears the rows of scratch.k and scratch.v, which hold the keys `packed`, that no query of the
 /// tile sees. It uses up scratch.scores_t.
 template <class T>

@@ -54,6 +54,55 @@ inline void store(T* to, Vec<T> x) {
   *reinterpret_cast<typename VectorOf<T, IOATTN_VECTOR_BYTES>::Unaligned*>(to) = x;
 }
 
+/// The `count` elements that lie `step` apart, and then zeros. It reads no others.
+template <class V, class Element>
+IOATTN_INLINE inline V load_part(const Element* from, int count, i64 step) {
+  V x{};
+#if IOATTN_VECTOR_BYTES == 64
+  if (step == 1) {
+    const __m512i bytes = _mm512_maskz_loadu_epi8(~u64{} >> (64 - count * sizeof(Element)), from);
+    std::memcpy(&x, &bytes, sizeof x);
+    return x;
+  }
+#endif
+  for (int i = 0; i < count; ++i) x[i] = from[i * step];
+  return x;
+}
+
+/// Writes the first `count` lanes, `step` apart.
+template <class V, class Element>
+IOATTN_INLINE inline void store_part(Element* to, V x, int count, i64 step) {
+#if IOATTN_VECTOR_BYTES == 64
+  if (step == 1) {
+    __m512i bytes{};
+    std::memcpy(&bytes, &x, sizeof x);
+    return _mm512_mask_storeu_epi8(to, ~u64{} >> (64 - count * sizeof(Element)), bytes);
+  }
+#endif
+  for (int i = 0; i < count; ++i) to[i * step] = x[i];
+}
+
+/// A bit for each of up to 64 bytes, which is set unless the byte is zero.
+inline u64 nonzero_bytes(const std::uint8_t* bytes, int count) {
+#if IOATTN_VECTOR_BYTES == 64
+  const auto all = load_part<__m512i>(bytes, count, 1);
+  return _mm512_test_epi8_mask(all, all);
+#else
+  constexpr u64 kLowSevens = 0x7f7f7f7f7f7f7f7f;
+  u64 bits = 0;
+  int i = 0;
+  for (; i + 8 <= count; i += 8) {
+    u64 eight = 0;
+    std::memcpy(&eight, bytes + i, sizeof eight);
+    // Any bit of a byte carries into its top bit, and the product gathers those in the top byte.
+    const u64 tops = (((eight & kLowSevens) + kLowSevens) | eight) & ~kLowSevens;
+    bits |= tops * 0x0002040810204081 >> 56 << i;
+  }
+  for (; i < count; ++i) bits |= u64{bytes[i] != 0} << i;
+  return bits;
+#endif
+}
+
 /// a * b + c, with one rounding where the CPU can.
 template <class V>
 inline V mul_add(V a, V b, V c) {
@@ -113,6 +162,15 @@ inline V interleave(V a, V b, std::integer_sequence<int, kLane...> /*lanes*/) {
 #else
   return __builtin_shuffle(a, b, decltype(a < b){(kFirst + kLane / 2 + kLane % 2 * kCount)...});
 #endif
+}
+
+/// Every lane gets it. No lane may be NaN.
+template <class T>
+inline Vec<T> largest_lane(Vec<T> x) {
+  constexpr std::make_integer_sequence<int, kLanes<T>> kAll;
+  IOATTN_UNROLL for (int left = kLanes<T>; left > 1; left /= 2)
+    x = larger(interleave<0>(x, x, kAll), interleave<kLanes<T> / 2>(x, x, kAll));
+  return x;
 }
 
 /// Transposes a square of kLanes vectors.
