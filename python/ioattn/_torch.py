@@ -90,6 +90,13 @@ def jit_tracing() -> bool:
     return not is_dynamo_compiling() and _is_tracing()
 
 
+def is_recording() -> bool:
+    """Whether this call is becoming a graph, which will later run on other values."""
+    if is_compiling() or jit_tracing():
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

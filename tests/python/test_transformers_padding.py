@@ -213,7 +213,8 @@ def test_cuda_graph_keeps_its_mask(rows, device, monkeypatch):
     left = batch_of("left", device, rows)
     expected = model(**left).logits
     if device == "cpu":
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        for name in ("is_initialized", "is_current_stream_capturing"):
+            monkeypatch.setattr(torch.cuda, name, lambda: True)
         with using_ioattn(model) as calls, counting_waits() as waits:
             model(**inputs)
         assert (padding_in(calls), waits) == ({"mask"}, [])

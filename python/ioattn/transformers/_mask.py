@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ioattn._torch import jit_tracing, made_in_this_graph, tree_map_only, version_of
+from ioattn._torch import is_recording, made_in_this_graph, tree_map_only, version_of
 from ioattn.transformers._padding import can_read, read_padding
 from ioattn.transformers._pattern import Pattern
 
@@ -17,13 +17,6 @@ def _on_tensor(name: str) -> Callable[..., Any]:
         return getattr(self.tensor(), name)(*args)
 
     return method
-
-
-def _is_recording() -> bool:
-    """Whether this call is becoming a graph, which will later run on other values."""
-    if is_compiling() or jit_tracing():
-        return True
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
 
 
 def _is_exporting() -> bool:
@@ -118,7 +111,7 @@ class LazyMask:
 
     def remember(self, position_ids: Tensor, pattern: Pattern) -> None:
         """Keeps the pattern that `position_ids` gave, for `recall` in later layers."""
-        in_graph = _is_recording()
+        in_graph = is_recording()
         if in_graph and not self._is_made_in_each_run():
             return
         stamp: int | Tensor | None = version_of(position_ids)
@@ -129,7 +122,7 @@ class LazyMask:
     def recall(self, position_ids: Tensor) -> Pattern | None:
         """None unless these position_ids were remembered, and still hold the same values."""
         # A graph cannot check for a refill between its runs, so it trusts only a mask of its own.
-        in_graph = _is_recording()
+        in_graph = is_recording()
         packing = None if in_graph and not self._is_made_in_each_run() else self.packing
         if packing is None or packing.position_ids is not position_ids:
             return None

@@ -2,10 +2,9 @@
 
 import torch
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
 from ioattn._ops.options import MaskMod
-from ioattn._torch import assume, unbacked_size
+from ioattn._torch import assume, is_recording, unbacked_size
 
 
 def restarts(position_ids: Tensor, padding: Tensor | None) -> Tensor:
@@ -21,7 +20,9 @@ def restarts(position_ids: Tensor, padding: Tensor | None) -> Tensor:
 
 def can_count(tensor: Tensor) -> bool:
     """A CUDA graph cannot synchronise, a jit trace would fix the count, and meta has no values."""
-    return torch.compiler.is_compiling() or not (is_tracing(tensor) or tensor.is_meta)
+    return torch.compiler.is_compiling() or not (
+        is_recording() or type(tensor) is not Tensor or tensor.is_meta
+    )
 
 
 def same_sequence(starts: Tensor) -> Tensor:

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
-from ioattn._torch import traced
+from ioattn._torch import is_recording, traced
 
 
 class PaddingKind(NamedTuple):
@@ -16,8 +15,8 @@ class PaddingKind(NamedTuple):
 
 
 def can_read(tensor: Tensor) -> bool:
-    """A trace or a CUDA graph would keep one batch's answer for all, and meta has no values."""
-    return not (traced() or tensor.is_meta or is_tracing(tensor))
+    """A graph would keep one batch's answer for all. Meta has no values, and a subclass may not."""
+    return not (is_recording() or traced() or type(tensor) is not Tensor or tensor.is_meta)
 
 
 def read_padding(padding: Tensor, position_ids: Tensor | None) -> PaddingKind:
