@@ -22,9 +22,10 @@ CAUSAL = "causal"  #: This is ioattn with causal=True in place of a draft mask.
 UNSHARED = "unshared"  #: This is ioattn without shared_prefix.
 UNQUANTISED = "unquantised"  #: This is ioattn on a cache of the queries' dtype.
 ALIGNED = "aligned"  #: This is ioattn with a bias whose rows start at multiples of 16 bytes.
+SERIAL = "serial"  #: This is ioattn on one thread.
 OURS = (
     *("ioattn", DENSE, KV_LENGTHS, CONTIGUOUS, DEFAULT, BUILT_IN, UNPREPARED),
-    *(CAUSAL, UNSHARED, UNQUANTISED, ALIGNED),
+    *(CAUSAL, UNSHARED, UNQUANTISED, ALIGNED, SERIAL),
 )
 LESS_ACCURATE = "less accurate"  #: A peer with this status breaks the rule, but is timed.
 MS, US = "ms", "us"

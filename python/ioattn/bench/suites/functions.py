@@ -18,6 +18,7 @@ from ioattn._ops.options import MaskMod
 from ioattn.bench import flex, peers, programs
 from ioattn.bench.check import Chunk
 from ioattn.bench.harness import Measurable
+from ioattn.bench.layouts import in_layout
 from ioattn.bench.mask_building import MaskBuilding
 from ioattn.bench.measure import HOST, NEW_MASK, Attention, Timing
 from ioattn.bench.results import BUILT_IN, UNPREPARED, US, Case
@@ -198,7 +199,7 @@ def host(problem: Problem) -> Implementations:
             return {"block_mask": create(mask_mod, None, None, length, length, device)}
 
         built = run_by(function, prepare, score_mod=programs.alibi(slopes))
-        return overhead.in_layout(built, "heads first", recorded=False)
+        return in_layout(built, "heads first", recorded=False)
 
     return {
         "ioattn": call(ioattn.flex_attention, ioattn.create_block_mask),

@@ -1,15 +1,13 @@
 """Times tiny eager calls by the wall clock, which then shows little but the host's cost."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import ioattn
 from ioattn.bench import peers
+from ioattn.bench.layouts import in_layout
 from ioattn.bench.measure import Attention, Timing
 from ioattn.bench.results import US, Case
 from ioattn.bench.suites import Grid, Selection, Suite
@@ -34,13 +32,6 @@ NOTES = (
     f"Dropout is {RATE}. Padding hides the last quarter of the keys, by the same boolean mask for "
     "SDPA as for ioattn. flash_attn takes no mask, so it gets offsets, which are made beforehand.",
 )
-View = Callable[[Tensor], Tensor]
-#: Each layout has a view from (batch, length, heads, dim), and a view back.
-LAYOUTS: dict[str, tuple[View, View]] = {
-    "batched": (lambda x: x, lambda x: x),
-    "heads first": (lambda x: x.transpose(1, 2), lambda x: x.transpose(1, 2)),
-    "packed": (lambda x: x[0], lambda x: x[None]),
-}
 
 
 def suite(selection: Selection) -> Suite:
@@ -105,16 +96,3 @@ def implementations(problem: Problem, option: str, recorded: bool) -> Implementa
         "flash_attn": in_layout(flash, "packed" if padded else "batched", recorded),
         "SDPA": sdpa(torch.nn.functional.scaled_dot_product_attention),
     }
-
-
-def in_layout(built: Implementation, layout: str, recorded: bool) -> Implementation:
-    """Views the inputs in the layout that a function takes, so that doing so is not timed."""
-    (into, back), old = LAYOUTS[layout], built.workload
-    workload = replace(
-        old,
-        inputs={name: into(x).detach().requires_grad_(recorded) for name, x in old.inputs.items()},
-        grad=into(old.grad),
-        check=lambda results: old.check({name: back(x) for name, x in results.items()}),
-    )
-    untimed = built.untimed and in_layout(built.untimed, layout, recorded)
-    return replace(built, workload=workload, untimed=untimed)
