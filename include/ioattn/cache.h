@@ -39,7 +39,9 @@ struct CacheTensors {
   /// (rows, capacity, kv_heads, dim), or with a page table (pages, page size, kv_heads, dim). It is
   /// of q's dtype or float8_e4m3, has any strides, and is written only by an append.
   Tensor k_cache = {};
-  Tensor v_cache = {};  ///< Like k_cache, with v_dim.
+  /// Like k_cache, with v_dim. In a latent cache it is a view of k_cache's first channels. v_scale
+  /// is then k_scale by default, and an append takes no new_v, v_scale or rotary.
+  Tensor v_cache = {};
   /// (batch): the positions in use before the append. It is never advanced. A negative length marks
   /// an idle slot, which writes nothing and gets out 0 and lse -inf.
   ConstTensor cache_lengths = {};

@@ -11,8 +11,10 @@
 
 namespace ioattn {
 
-/// The largest dim, and the largest v_dim.
+/// The largest v_dim, and on a GPU the largest dim.
 inline constexpr int kMaxHeadDim = 512;
+/// The largest dim on the CPU. Latent attention has keys of this many channels.
+inline constexpr int kMaxKeyDim = 576;
 
 /// float8_e4m3 is for caches alone. It is the format without infinities, PyTorch's float8_e4m3fn.
 enum class DType : std::uint8_t {

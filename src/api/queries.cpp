@@ -1,5 +1,6 @@
 #include "api/queries.h"
 
+#include "api/backends.h"
 #include "api/functions.h"
 #include "api/options.h"
 
@@ -13,7 +14,7 @@ Queries::Queries(const ConstTensor& queries, bool is_packed)
   problem.batch = q.extent(Axis::batch, "batch size");
   problem.queries = q.extent(Axis::row, "length");
   problem.heads = q.extent(Axis::head, "head count");
-  problem.dim = q.extent(Axis::column, "head dim", 1, kMaxHeadDim);
+  problem.dim = q.extent(Axis::column, "head dim", 1, max_key_dim(problem.device));
   read(q);
 }
 

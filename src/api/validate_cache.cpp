@@ -17,6 +17,18 @@ void expect_both(const char* name, const ConstTensor& tensor, const char* other_
                               (tensor.given() ? name : other_name) + " needs it");
 }
 
+/// Whether `values` is a view of the first channels of `keys`. Their other extents are equal.
+bool is_latent(const Argument& keys, const Argument& values) {
+  const View k = keys.view();
+  const View v = values.view();
+  const auto alike = [&](Axis axis, i64 View::* stride) {
+    return values.size(axis) == 1 || v.*stride == k.*stride;
+  };
+  return v.data == k.data && values.size(Axis::column) <= keys.size(Axis::column) &&
+         alike(Axis::batch, &View::batch_stride) && alike(Axis::row, &View::row_stride) &&
+         alike(Axis::head, &View::head_stride) && alike(Axis::column, &View::column_stride);
+}
+
 class CacheInputs : public Queries {
  public:
   CacheInputs(const CacheTensors& tensors, const Options& options)
@@ -29,7 +41,9 @@ class CacheInputs : public Queries {
     take_options(options);
     take_sequences();
     problem.k_scale = scale("k_scale", tensors.k_scale);
-    problem.v_scale = scale("v_scale", tensors.v_scale);
+    if (latent_ && tensors.new_k.given()) expect_keys_alone();
+    const bool shares_scale = latent_ && !tensors.v_scale.given();
+    problem.v_scale = shares_scale ? problem.k_scale : scale("v_scale", tensors.v_scale);
     take_rotary();
     if (tensors.draft_mask.given()) take_draft_mask();
     take_shared_prefix();
@@ -38,17 +52,17 @@ class CacheInputs : public Queries {
   CacheCall call() {
     CacheCall call;
     const bool appends = tensors_.new_k.given();
-    expect_both("new_k", tensors_.new_k, "new_v", tensors_.new_v);
+    if (!(latent_ && appends)) expect_both("new_k", tensors_.new_k, "new_v", tensors_.new_v);
     if (appends) {
       const int tokens = rows("new_k", tensors_.new_k).extent(Axis::row, "length");
       problem.cache.new_tokens = packed ? problem.queries : tokens;
       call.new_k = read(new_rows("new_k", tensors_.new_k, problem.dim));
-      call.new_v = read(new_rows("new_v", tensors_.new_v, problem.v_dim));
+      call.new_v = latent_ ? call.new_k : read(new_rows("new_v", tensors_.new_v, problem.v_dim));
     }
     call.problem = problem;
     call.q = q.view();
     call.k = appends ? write(k_) : read(k_);
-    call.v = appends ? write(v_) : read(v_);
+    call.v = appends && !latent_ ? write(v_) : read(v_);
     call.out = write(per_query("out", tensors_.out, problem.v_dim));
     if (tensors_.lse.given()) call.lse = write(statistic("lse", tensors_.lse));
     call.problem.has_max_scores = tensors_.max_scores.given();
@@ -73,6 +87,21 @@ class CacheInputs : public Queries {
     take_heads(k_);
     k_.expect({p.cache.row_count, p.keys, p.kv_heads, p.dim}, p.kv_dtype, p.device);
     v_.expect({p.cache.row_count, p.keys, p.kv_heads, p.v_dim}, p.kv_dtype, p.device, "k_cache");
+    // Empty caches have no memory to tell by.
+    latent_ = v_.empty() ? !tensors_.new_v.given() : is_latent(k_, v_);
+  }
+
+  /// An append to a latent cache stores each token once, so nothing may set its value apart.
+  void expect_keys_alone() const {
+    const auto refuse = [](const std::string& name, const char* remedy) {
+      throw std::invalid_argument(
+          name + " is given, but v_cache is a view of k_cache's first channels; " + remedy);
+    };
+    if (tensors_.new_v.given())
+      refuse("new_v", "pass new_k alone for a latent cache, or give v_cache memory of its own");
+    if (tensors_.v_scale.given()) refuse("v_scale", "k_scale serves both");
+    if (tensors_.rotary.cos.given())
+      refuse("rotary", "it would turn the values, so turn q and new_k before the call");
   }
 
   void take_page_table() {
@@ -111,8 +140,9 @@ class CacheInputs : public Queries {
   rules::Broadcast scale(const char* name, const ConstTensor& tensor) {
     if (!tensor.given() && problem.kv_dtype == DType::float8_e4m3 && tensors_.new_k.given()) {
       throw std::invalid_argument(
-          std::string(name) +
-          " is missing; an append to a cache of float8_e4m3 needs k_scale and v_scale, since it"
+          std::string(name) + " is missing; an append to a cache of float8_e4m3 needs " +
+          (latent_ ? "it" : "k_scale and v_scale") +
+          ", since it"
           " cuts off values beyond 448 times the scale. Pass scales of 1 to store values as they"
           " are");
     }
@@ -190,6 +220,7 @@ class CacheInputs : public Queries {
 
   const CacheTensors& tensors_;
   Argument k_, v_;
+  bool latent_ = false;
 };
 
 }  // namespace

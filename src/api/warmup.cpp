@@ -9,10 +9,10 @@
 namespace ioattn {
 namespace {
 
-void expect_head_dim(const std::string& name, int dim) {
-  if (1 <= dim && dim <= kMaxHeadDim) return;
+void expect_head_dim(const std::string& name, int dim, int most) {
+  if (1 <= dim && dim <= most) return;
   throw std::invalid_argument(name + " is " + std::to_string(dim) + "; it must be from 1 to " +
-                              std::to_string(kMaxHeadDim));
+                              std::to_string(most));
 }
 
 void expect_among(const std::string& name, DType dtype, std::initializer_list<DType> allowed,
@@ -51,8 +51,8 @@ WarmupCounts warmup(const Model& model) {
   using enum DType;
   expect_among("dtype", model.dtype, {float16, bfloat16, float32, float64},
                "it must be float16, bfloat16, float32 or float64");
-  expect_head_dim("dim", model.dim);
-  expect_head_dim("v_dim", model.v_dim.value_or(model.dim));
+  expect_head_dim("dim", model.dim, max_key_dim(model.device));
+  expect_head_dim("v_dim", model.v_dim.value_or(model.dim), kMaxHeadDim);
   const std::string own = " or the model's dtype, " + to_string(model.dtype);
   expect_among("cache_dtype", model.cache_dtype.value_or(model.dtype), {float8_e4m3, model.dtype},
                "it must be " + to_string(float8_e4m3) + own);

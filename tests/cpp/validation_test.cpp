@@ -114,8 +114,8 @@ TEST_F(Validation, MissingTensor) {
 
 TEST_F(Validation, HeadDimOutOfRange) {
   for (const int dim : {0, 513}) {
-    f.q.shape[3] = dim;
-    expect_forward_refused("q", "512");
+    f.q.shape[3] = dim == 0 ? 0 : 577;
+    expect_forward_refused("q", "576");
     f.v.shape[3] = dim;
     expect_forward_refused("v", "512");
   }

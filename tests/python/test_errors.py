@@ -34,7 +34,7 @@ BAD_TENSORS = {
     "five-axes": (lambda x: x[None], ValueError, "4 axes"),
     "nine-axes": (lambda x: x[(None,) * 5], ValueError, "9"),
     "no-columns": (lambda x: x[..., :0], ValueError, r"shape \(.*, 0\)"),
-    "too-wide": (lambda x: x.new_zeros(*x.shape[:3], 513), ValueError, "513"),
+    "too-wide": (lambda x: x.new_zeros(*x.shape[:3], 577), ValueError, "577"),
     "integer": (lambda x: x.int(), ValueError, "int32"),
     "complex": (lambda x: x.cfloat(), ValueError, "complex64"),
     "float8": (lambda x: x.to(torch.float8_e4m3fn), ValueError, "float8"),

@@ -305,7 +305,7 @@ CALLS = {
     "flash_attn_with_kvcache": DENSE,
     "_flash_attn_forward": DENSE,
 }
-UNSERVED = "qv", "q_descale", "k_descale", "v_descale", "rotary_seqlens", "seqlens_rotary"
+UNSERVED = "q_descale", "k_descale", "v_descale", "rotary_seqlens", "seqlens_rotary"
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -371,7 +371,7 @@ FAULTS = {
     "k has .*dim": {"key": KV[..., :4]},
     "v has ": {"value": KV[:, :, :3]},
     "k has dtype": {"key": KV.double()},
-    "512": {"query": torch.zeros(2, 4, 5, 513), "key": torch.zeros(2, 4, 7, 513)},
+    "576": {"query": torch.zeros(2, 4, 5, 577), "key": torch.zeros(2, 4, 7, 577)},
     "bias has dtype": {"attn_mask": torch.zeros(5, 7, dtype=torch.int32)},
     "bias has shape": {"attn_mask": torch.zeros(5, 6)},
     "attn_mask has shape": {"query": Q[None], "attn_mask": torch.zeros(1).expand(3, 1, 1, 5, 7)},

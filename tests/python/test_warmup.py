@@ -214,7 +214,8 @@ def test_the_command_prints_what_it_warms(cli, tmp_path, encoding):
     [
         ({"dtype": None}, ValueError, "dtype is missing; pass it, or a config"),
         ({"dim": None, "config": {}}, ValueError, "dim is missing; the config has none"),
-        ({"dim": 513}, ValueError, "dim is 513; it must be from 1 to 512"),
+        ({"dim": 577}, ValueError, "dim is 577; it must be from 1 to 5"),
+        ({"v_dim": 513}, ValueError, "v_dim is 513; it must be from 1 to 512"),
         ({"dim": 2**40}, ValueError, "dim is 1099511627776"),
         ({"v_dim": 0}, ValueError, "v_dim is 0"),
         ({"dtype": torch.int32}, ValueError, "dtype is int32"),

@@ -125,7 +125,9 @@ def attention_with_cache(
         q: (batch, queries, heads, dim).
         k_cache: (rows, capacity, kv_heads, dim), or with a page table (pages, page size, kv_heads,
             dim). It is of q's dtype or float8_e4m3fn, has any strides, and is never copied.
-        v_cache: Like k_cache, with v_dim.
+        v_cache: Like k_cache, with v_dim. In a latent cache it is a view of k_cache's first
+            channels. v_scale is then k_scale by default, and an append takes no new_v, v_scale or
+            rotary.
         cache_lengths: (batch,) int32 or int64, or one integer for all: the positions in use before
             the append. It is never advanced. A negative length marks an idle slot, which writes
             nothing and gets output 0 and LSE -inf, even with sinks.

@@ -20,7 +20,7 @@ class Token {
       pack(slice_of(table, dtype_of(table, problem), 0, 0, row, pairs), Matrix<T>{to});
       return rules::Broadcast{.data = to, .column_stride = 1, .columns = pairs.end};
     };
-    T cos[kMaxHeadDim / 2], sin[kMaxHeadDim / 2], given[kMaxHeadDim];
+    T cos[kMaxKeyDim / 2], sin[kMaxKeyDim / 2], given[kMaxKeyDim];
     rotary.cos = packed(rotary.cos, cos);
     rotary.sin = packed(rotary.sin, sin);
     std::memcpy(given, channels_, columns_ * sizeof(T));
@@ -42,7 +42,7 @@ class Token {
 
  private:
   int columns_;
-  T channels_[kMaxHeadDim];
+  T channels_[kMaxKeyDim];
 };
 
 /// Calls use(token) for row `i` of `rows`.
@@ -61,7 +61,7 @@ void pack_queries(const ForwardCall& call, const rules::CachedSequence& sequence
   const rules::Rotary& rotary = problem.cache.rotary;
   const Slice queries = tile.query_rows(call.q, problem.dim);
   if (!rotary.on() || sequence.outside) return pack(queries, to);
-  alignas(double) std::byte rounded[kMaxHeadDim * sizeof(double)];
+  alignas(double) std::byte rounded[kMaxKeyDim * sizeof(double)];
   const Slice row = {
       {.data = rounded, .column_stride = 1}, problem.dtype, 0, 0, {0, 1}, problem.dim};
   for (int i = 0; i < tile.queries.size(); ++i) {

@@ -9,6 +9,7 @@ from ioattn._ops.options import Keywords
 from ioattn.compat.flash_attn._conventions import NO_WINDOW, Length, Window
 from ioattn.compat.flash_attn._errors import BadValue, reworded
 from ioattn.compat.flash_attn._kvcache import CACHE_WORDS, attend_to_cache
+from ioattn.compat.flash_attn_3._latent import cache_with_qv
 from ioattn.compat.flash_attn_3._options import has_8_bits, keywords, refuse, refuse_unserved
 
 
@@ -50,6 +51,8 @@ def flash_attn_with_kvcache(
     `ioattn.compat.flash_attn`, whose block_table is page_table here.
 
     Args:
+        qv: It needs v_cache and k_cache to be the first and the last channels of one tensor, and
+            takes no rotary tables. torch.compile breaks its graph to check that.
         cu_seqlens_q: (sequences + 1,) offsets, with which q is (tokens, heads, dim) and the LSE is
             (heads, tokens).
         cu_seqlens_k_new: The offsets of k and v, which are packed if q is. It must be the same
@@ -63,10 +66,11 @@ def flash_attn_with_kvcache(
         FlashAttention-3's scratch space.
 
     Raises:
-        NotImplementedError: For qv, rotary_seqlens, q_descale, an FP8 q, k or v, descales of a
-            cache that is not FP8, or new keys that are not packed as the queries are.
+        NotImplementedError: For rotary_seqlens, q_descale, an FP8 q, k or v, descales of a cache
+            that is not FP8, qv with FP8 or separate caches, or new keys that are not packed as the
+            queries are.
     """
-    refuse_unserved(qv, q_descale, None, None, q=q)
+    refuse_unserved(q_descale, None, None, q=q)
     if rotary_seqlens is not None:
         refuse("rotary_seqlens", "a token's rotary position is its position in the cache")
     result = attend_to_pages(
@@ -78,6 +82,7 @@ def flash_attn_with_kvcache(
         keywords(softmax_scale, causal, window_size, attention_chunk, softcap),
         return_softmax_lse,
         cu_seqlens_k_new,
+        qv,
         new_k=k,
         new_v=v,
         page_table=page_table,
@@ -100,12 +105,13 @@ def attend_to_pages(
     options: Keywords,
     with_lse: bool,
     cu_seqlens_k_new: Tensor | None,
+    qv: Tensor | None,
     **tensors: Any,
 ) -> Any:
     """attend_to_cache, less what this layer does not serve."""
     if not has_8_bits(k_cache):
-        refuse_unserved(None, None, tensors["k_scale"], tensors["v_scale"])
-    refuse_unserved(None, None, None, None, k=tensors["new_k"], v=tensors["new_v"])
+        refuse_unserved(None, tensors["k_scale"], tensors["v_scale"])
+    refuse_unserved(None, None, None, k=tensors["new_k"], v=tensors["new_v"])
     if tensors["new_k"] is None and cu_seqlens_k_new is not None:
         raise BadValue("cu_seqlens_k_new is given, but there is no k")
     if tensors["new_k"] is not None and cu_seqlens_k_new is not tensors["cu_seqlens_q"]:
@@ -113,6 +119,11 @@ def attend_to_pages(
             "a cu_seqlens_k_new other than cu_seqlens_q",
             "each packed query brings one new key, so pass the same tensor for both",
         )
+    if tensors["k_scale"] is not None and tensors["v_scale"] is None and tensors["new_k"] is None:
+        tensors["v_scale"] = 1.0  # Even in a latent cache.
+    if qv is not None:
+        new = tensors["new_k"], tensors.pop("new_v")
+        q, k_cache, tensors["new_k"] = cache_with_qv(q, k_cache, v_cache, *new, qv)
     return attend_to_cache(q, k_cache, v_cache, lengths, rotary, options, with_lse, **tensors)
 
 

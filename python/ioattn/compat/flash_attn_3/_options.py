@@ -43,14 +43,11 @@ def has_8_bits(tensor: object) -> bool:
 
 
 def refuse_unserved(
-    qv: Tensor | None,
     q_descale: Tensor | None,
     k_descale: Tensor | None,
     v_descale: Tensor | None,
     **inputs: Tensor,
 ) -> None:
-    if qv is not None:
-        refuse("qv", "no kernel adds a product with the values to the scores")
     reason = "only a KV cache may have 8 bits and descales, and its queries have 16 bits or more"
     for name, scale in ("q_descale", q_descale), ("k_descale", k_descale), ("v_descale", v_descale):
         if scale is not None:
