@@ -157,17 +157,18 @@ test-asan test-neon: override export IOATTN_REQUIRE_GPU = 0
 
 # Every test, in bfloat16 and float32. The other dtypes and the baseline differ in how they read and
 # write tensors, and so run the tests of that.
-ASAN_FILTER ?= -*/baseline_*:*/avx*_float16:*/avx*_float64:*/avx512_bfloat16
+ASAN_OMITTED := */baseline_*:*/avx*_float16:*/avx*_float64:*/avx512_bfloat16
 ASAN_TENSORS := Layouts.*/baseline_float16:Layouts.*/avx2_float64:CacheUse.Layouts/*
+# Each filter gets a process. The tests of one dtype stay together, as they share their references.
+ASAN_FILTERS ?= '*_bfloat16-$(ASAN_OMITTED)' '-*_bfloat16:$(ASAN_OMITTED)' '$(ASAN_TENSORS)'
 
 test-asan: $(VENV)/build.group
 	$(CONFIGURE) -S . -B $(BUILD)/asan -DIOATTN_BUILD_TESTS=ON -DIOATTN_BUILD_CUDA=OFF \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=ON \
 	  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 	$(BIN)/cmake --build $(BUILD)/asan -j $(JOBS)
-	seq 0 1 | xargs -P 2 -I {} env GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX={} OMP_WAIT_POLICY=passive \
-	  $(BUILD)/asan/tests/cpp/ioattn_tests --gtest_brief=1 --gtest_filter='$(ASAN_FILTER)'
-	$(BUILD)/asan/tests/cpp/ioattn_tests --gtest_brief=1 --gtest_filter='$(ASAN_TENSORS)'
+	printf '%s\n' $(ASAN_FILTERS) | xargs -P 2 -I {} env OMP_WAIT_POLICY=passive \
+	  $(BUILD)/asan/tests/cpp/ioattn_tests --gtest_brief=1 --gtest_filter={}
 
 # Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
 test-neon: $(VENV)/build.group

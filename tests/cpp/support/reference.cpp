@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "rules/dropout.h"
+#include "support/recall.h"
 
 namespace ioattn::testing {
 namespace {
@@ -373,17 +374,22 @@ Inputs with_unseen_as(double value, Inputs inputs) {
 }
 
 Results exact_attention(const Inputs& inputs) {
-  if (inputs.dtype == DType::float64) return Reference<long double>(inputs, std::nullopt).run();
-  return Reference<double>(inputs, std::nullopt).run();
+  return recall("exact", inputs, [&] {
+    if (inputs.dtype == DType::float64) return Reference<long double>(inputs, std::nullopt).run();
+    return Reference<double>(inputs, std::nullopt).run();
+  });
 }
 
 Results plain_attention(const Inputs& inputs, DType dtype) {
-  if (dtype == DType::float64) return Reference<double>(inputs, dtype).run();
-  return Reference<float>(inputs, dtype).run();
+  return recall("plain " + to_string(dtype), inputs, [&] {
+    if (dtype == DType::float64) return Reference<double>(inputs, dtype).run();
+    return Reference<float>(inputs, dtype).run();
+  });
 }
 
 Results rounding_bounds(const Inputs& inputs, const Results& exact) {
-  Results bounds = Reference<double>(inputs, std::nullopt).bounds();
+  Results bounds =
+      recall("bounds", inputs, [&] { return Reference<double>(inputs, std::nullopt).bounds(); });
   for (const auto array :
        {&Results::out, &Results::dq, &Results::dk, &Results::dv, &Results::dbias}) {
     std::vector<double>& values = (bounds.*array).values;

@@ -33,6 +33,7 @@ struct Operand {
   double operator()(int b, int i, int h, int j) const { return values.values[index(b, i, h, j)]; }
 };
 
+/// A field that the references read must also join the key in recall.cpp.
 struct Inputs {
   DType dtype = DType::float32;
   Options options;  ///< Without its tensors, whose values follow.
