@@ -6,11 +6,13 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 
 #include "ioattn/options.h"
 #include "ioattn/plan.h"
 #include "ioattn/resources.h"
+#include "ioattn/tangents.h"
 #include "ioattn/tensor.h"
 
 namespace ioattn {
@@ -51,6 +53,9 @@ struct BackwardTensors {
   Tensor dsinks = {};  ///< optional
   /// Optional: an entry for each of score_mod's tensors. Those that are given are contiguous.
   std::span<const Tensor> dcaptured = {};
+  /// With it, the pass writes each gradient's derivative along this direction, at a constant dout
+  /// and dlse. That is a Hessian-vector product. It runs on the CPU alone, and excludes dcaptured.
+  std::optional<Tangents> along = std::nullopt;
 };
 
 /// Validates and plans a pass. The functions below each make such a plan and use it once.

@@ -11,5 +11,6 @@
 #include "ioattn/patterns.h"  // IWYU pragma: export
 #include "ioattn/plan.h"      // IWYU pragma: export
 #include "ioattn/system.h"    // IWYU pragma: export
+#include "ioattn/tangents.h"  // IWYU pragma: export
 #include "ioattn/tensor.h"    // IWYU pragma: export
 #include "ioattn/warmup.h"    // IWYU pragma: export

@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -68,6 +69,14 @@ std::vector<View> views_of(const Exchange& torch, const char* name, const nb::tu
   return views;
 }
 
+/// `given` has an entry for each field, and the library's order of axes.
+std::optional<Tangents> tangents_of(const Exchange& torch, nb::handle given) {
+  if (given.is_none()) return std::nullopt;
+  const auto views = views_of<ConstTensor>(torch, "along", nb::cast<nb::tuple>(given));
+  return Tangents{views.at(0), views.at(1), views.at(2), views.at(3),
+                  views.at(4), views.at(5), views.at(6)};
+}
+
 void bind_forward(nb::module_& module, Exchange torch) {
   module.def(
       "forward",
@@ -94,7 +103,7 @@ void bind_backward(nb::module_& module, Exchange torch) {
       [torch](nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse,
               nb::handle dout, nb::handle dlse, nb::handle dq, nb::handle dk, nb::handle dv,
               const nb::dict& given, nb::handle allocate, nb::handle lse_rest, nb::handle dbias,
-              nb::handle dsinks, const nb::tuple& dcaptured) {
+              nb::handle dsinks, const nb::tuple& dcaptured, nb::handle along) {
         const auto captured = views_of<Tensor>(torch, "dcaptured", dcaptured);
         const CallOptions options = options_of(torch, given);
         const auto rows = [&](const char* name, nb::handle tensor) {
@@ -113,12 +122,36 @@ void bind_backward(nb::module_& module, Exchange torch) {
                                       .lse_rest = torch.view("lse_rest", lse_rest),
                                       .dbias = torch.view("dbias", dbias),
                                       .dsinks = torch.view("dsinks", dsinks),
-                                      .dcaptured = captured};
+                                      .dcaptured = captured,
+                                      .along = tangents_of(torch, along)};
         run(torch, plan(tensors, options), tensors.q.device, q, allocate);
       },
       "q"_a, "k"_a, "v"_a, "out"_a, "lse"_a, "dout"_a, "dlse"_a.none(), "dq"_a, "dk"_a, "dv"_a,
       "options"_a, "allocate"_a, "lse_rest"_a = nb::none(), "dbias"_a = nb::none(),
-      "dsinks"_a = nb::none(), "dcaptured"_a = nb::tuple());
+      "dsinks"_a = nb::none(), "dcaptured"_a = nb::tuple(), "along"_a = nb::none());
+}
+
+void bind_tangent(nb::module_& module, Exchange torch) {
+  module.def(
+      "tangent",
+      [torch](nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse,
+              nb::handle lse_rest, const nb::tuple& along, nb::handle then_along,
+              nb::handle out_tangent, nb::handle lse_tangent, const nb::dict& options,
+              nb::handle allocate) {
+        const TangentTensors tensors{.q = torch.view("q", q),
+                                     .k = torch.view("k", k),
+                                     .v = torch.view("v", v),
+                                     .out = torch.view("out", out),
+                                     .lse = torch.view("lse", lse),
+                                     .lse_rest = torch.view("lse_rest", lse_rest),
+                                     .along = tangents_of(torch, along).value_or(Tangents{}),
+                                     .then_along = tangents_of(torch, then_along),
+                                     .out_tangent = torch.view("out_tangent", out_tangent),
+                                     .lse_tangent = torch.view("lse_tangent", lse_tangent)};
+        run(torch, plan(tensors, options_of(torch, options)), tensors.q.device, q, allocate);
+      },
+      "q"_a, "k"_a, "v"_a, "out"_a, "lse"_a, "lse_rest"_a.none(), "along"_a, "then_along"_a.none(),
+      "out_tangent"_a, "lse_tangent"_a, "options"_a, "allocate"_a);
 }
 
 void bind_cache(nb::module_& module, Exchange torch) {
@@ -297,6 +330,7 @@ NB_MODULE(_core, module) {
   module.attr("MAX_TENSORS") = ioattn::Function::kMaxTensors;
   bind_forward(module, torch);
   bind_backward(module, torch);
+  bind_tangent(module, torch);
   bind_cache(module, torch);
   bind_merge(module, torch);
   bind_inspection(module, torch);

@@ -81,8 +81,8 @@ def transformed() -> bool:
         return False
     if not is_compiling():
         return True
-    if _under_func_grad():
-        torch._dynamo.graph_break(msg="ioattn runs eagerly under torch.func.grad")
+    if _under_func_derivative():
+        torch._dynamo.graph_break(msg="ioattn runs eagerly under torch.func.grad and jvp")
     return False
 
 
@@ -101,6 +101,16 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def carries_tangents() -> bool:
+    """Whether an operator's inputs may have tangents that no autograd.Function has taken over."""
+    return in_forward_mode() and torch._C._is_fwd_grad_enabled()
+
+
+def forward_mode_enabled() -> Any:
+    """A context. PyTorch switches that mode off inside a jvp, for the outer transforms too."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
 def constant_result(function: _Function) -> _Function:
     """This is torch.compiler.assume_constant_result, without the import of the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -108,9 +118,9 @@ def constant_result(function: _Function) -> _Function:
 
 
 @constant_result
-def _under_func_grad() -> bool:
-    layers = torch._C._functorch.get_interpreter_stack()
-    return any(layer.key() == torch._C._functorch.TransformType.Grad for layer in layers)
+def _under_func_derivative() -> bool:
+    layers, kinds = torch._C._functorch.get_interpreter_stack(), torch._C._functorch.TransformType
+    return any(layer.key() in (kinds.Grad, kinds.Jvp) for layer in layers)
 
 
 @constant_result

@@ -31,6 +31,19 @@ void backward(const BackwardTensors& tensors, const Options& options, Workspace 
   plan(tensors, options).run(workspace, stream);
 }
 
+Plan plan(const TangentTensors& tensors, const Options& options) {
+  return plan_of(validate(tensors, options));
+}
+
+std::size_t workspace_size(const TangentTensors& tensors, const Options& options) {
+  return plan(tensors, options).workspace_size();
+}
+
+void tangent(const TangentTensors& tensors, const Options& options, Workspace workspace,
+             Stream stream) {
+  plan(tensors, options).run(workspace, stream);
+}
+
 Plan plan(const CacheTensors& tensors, const Options& options) {
   return plan_of(validate(tensors, options));
 }

@@ -17,7 +17,7 @@ void expect_numbers(const Argument& argument, const Problem& problem);
 /// The axis must have extent 1 or `size`.
 void expect_broadcast(const Argument& argument, Axis axis, const char* meaning, int size);
 
-/// `gradient` must be like `tensor`, the option called `name`.
+/// `gradient`, which may also be a tangent, must be like `tensor`, the option called `name`.
 rules::Broadcast gradient_of(const char* name, const ConstTensor& tensor, const Argument& gradient);
 
 }  // namespace ioattn

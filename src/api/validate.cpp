@@ -1,5 +1,8 @@
 #include "api/validate.h"
 
+#include <algorithm>
+#include <stdexcept>
+
 #include "api/broadcast.h"
 #include "api/functions.h"
 #include "api/options.h"
@@ -31,6 +34,29 @@ class Inputs : public Queries {
     const Argument argument = rows(name, tensor);
     argument.expect({p.batch, p.keys, p.kv_heads, columns}, p.dtype, p.device);
     return argument;
+  }
+
+  /// For a second derivative, the direction also has the tangents of the results.
+  Direction take_direction(const Tangents& given, const Options& options, bool with_results) {
+    const Problem& p = problem;
+    Direction direction = {.q = read(per_query("q's tangent", given.q, p.dim)),
+                           .k = read(per_key("k's tangent", given.k, p.dim)),
+                           .v = read(per_key("v's tangent", given.v, p.v_dim))};
+    if (given.bias.given()) {
+      const Argument bias("bias's tangent", given.bias, axes::kBroadcast);
+      direction.bias = gradient_of("bias", options.bias, bias);
+      read(bias);
+    }
+    if (given.sinks.given()) {
+      const Argument sinks("sinks' tangent", given.sinks, axes::kHeads);
+      direction.sinks = gradient_of("sinks", options.sinks, sinks);
+      read(sinks);
+    }
+    if (with_results) {
+      direction.out = read(per_query("out's tangent", given.out, p.v_dim));
+      direction.lse = read(statistic("lse's tangent", given.lse));
+    }
+    return direction;
   }
 
   Argument k;
@@ -67,6 +93,12 @@ BackwardCall validate(const BackwardTensors& tensors, const Options& options) {
   call.dout = in.read(in.per_query("dout", tensors.dout, p.v_dim));
   if (tensors.dlse.given()) call.dlse = in.read(in.statistic("dlse", tensors.dlse));
   if (tensors.lse_rest.given()) call.lse_rest = in.read(in.statistic("lse_rest", tensors.lse_rest));
+  if (tensors.along) {
+    if (std::ranges::any_of(tensors.dcaptured, &Tensor::given))
+      throw std::invalid_argument("dcaptured is given with along; it has no second derivative");
+    call.along = in.take_direction(*tensors.along, options, true);
+    call.problem.directions = 1;
+  }
   call.dq = in.write(in.per_query("dq", tensors.dq, p.dim));
   call.dk = in.write(in.per_key("dk", tensors.dk, p.dim));
   call.dv = in.write(in.per_key("dv", tensors.dv, p.v_dim));
@@ -81,6 +113,23 @@ BackwardCall validate(const BackwardTensors& tensors, const Options& options) {
     in.write(dsinks);
   }
   call.dcaptured = captured_gradients(options.score_mod, tensors.dcaptured, in.memory());
+  return call;
+}
+
+TangentCall validate(const TangentTensors& tensors, const Options& options) {
+  Inputs in(tensors.q, tensors.k, options);
+  const Problem& p = in.problem;
+  const bool second = tensors.then_along.has_value();
+  TangentCall call = {.q = in.q.view(), .k = in.k.view(), .v = in.take_values(tensors.v)};
+  call.problem = p;
+  call.problem.directions = second ? 2 : 1;
+  call.out = in.read(in.per_query("out", tensors.out, p.v_dim));
+  call.lse = in.read(in.statistic("lse", tensors.lse));
+  if (tensors.lse_rest.given()) call.lse_rest = in.read(in.statistic("lse_rest", tensors.lse_rest));
+  call.along[0] = in.take_direction(tensors.along, options, second);
+  if (second) call.along[1] = in.take_direction(*tensors.then_along, options, true);
+  call.out_tangent = in.write(in.per_query("out_tangent", tensors.out_tangent, p.v_dim));
+  call.lse_tangent = in.write(in.statistic("lse_tangent", tensors.lse_tangent));
   return call;
 }
 

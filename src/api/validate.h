@@ -12,6 +12,7 @@ namespace ioattn {
 
 ForwardCall validate(const ForwardTensors& tensors, const Options& options);
 BackwardCall validate(const BackwardTensors& tensors, const Options& options);
+TangentCall validate(const TangentTensors& tensors, const Options& options);
 CacheCall validate(const CacheTensors& tensors, const Options& options);
 ClassifyCall validate(const ClassifyTensors& tensors, const Function& mask_mod);
 MergeCall validate(const MergeTensors& tensors);

@@ -11,6 +11,7 @@
 #include "cpu/forward_plan.h"
 #include "cpu/function_plans.h"
 #include "cpu/parameters.h"
+#include "cpu/tangent_plan.h"
 
 namespace ioattn {
 
@@ -24,6 +25,8 @@ inline void relocate(ForwardCall& x, const Relocator& to) {
 inline void relocate(BackwardCall& x, const Relocator& to) {
   to.update(x.problem, x.v, x.out, x.lse, x.dout, x.lse_rest);
 }
+
+inline void relocate(TangentCall& x, const Relocator& to) { to.update(x.problem); }
 
 inline void relocate(ClassifyCall& x, const Relocator& to) { to.update(x.problem); }
 
@@ -84,6 +87,8 @@ class CpuPlan : public DevicePlan {
     if (!call.dcaptured.empty()) add_gradients<CapturedPlan>(call, call);
   }
 
+  void add_steps(const TangentCall& call) { add_gradients<TangentPlan>(call, call.problem); }
+
   void add_steps(const WeightsCall& call) { add_gradients<ParameterPlan>(call, call); }
 
   void add_steps(const ClassifyCall& call) {
@@ -101,9 +106,12 @@ class CpuPlan : public DevicePlan {
   }
 
   /// Gradients makes its plan from `source`.
-  template <class Gradients, class Source>
-  void add_gradients(const BackwardCall& call, const Source& source) {
-    const Kernels& kernels = chosen_isa().for_pass(call.problem.dtype, call.problem.queries);
+  template <class Gradients, class Pass, class Source>
+  void add_gradients(const Pass& call, const Source& source) {
+    const Problem& problem = call.problem;
+    const Isa& isa = chosen_isa();
+    const Kernels& kernels =
+        problem.directions > 0 ? *isa.kernels : isa.for_pass(problem.dtype, problem.queries);
     arena.borrow_for([&] {
       const Gradients plan(arena, source, threads_);
       steps_.emplace_back(

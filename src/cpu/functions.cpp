@@ -125,6 +125,7 @@ InterpreterScratch::InterpreterScratch(Arena& arena, const Problem& problem) {
     const program::Staged& staged = function->analysis->staged;
     for (const auto* program : {&staged.value, &staged.valid, &staged.gradient})
       core_nodes = max(core_nodes, program->nodes.size());
+    if (problem.directions > 0) core_nodes = max(core_nodes, staged.score_curvature.nodes.size());
     for (std::size_t axis = 0; axis < nodes.size(); ++axis) {
       nodes[axis] = max(nodes[axis], staged.along[axis].nodes.size());
       outputs[axis] = max(outputs[axis], staged.along[axis].outputs.size());

@@ -9,6 +9,7 @@ namespace ioattn::cpu {
 struct Kernels {
   void (*forward)(const ForwardCall& call, const ForwardTask& task, void* scratch);
   void (*backward)(const BackwardCall& call, const BackwardTask& task, void* scratch, void* sums);
+  void (*tangent)(const TangentCall& call, const TangentTask& task, void* scratch);
   void (*dbias)(const BackwardCall& call, const BiasTask& task, void* scratch, void* sums);
   void (*dsink)(const BackwardCall& call, int head, void* scratch);
   void (*summarize_mask)(const Problem& problem, const SummaryTask& task, void* scratch);
@@ -22,7 +23,7 @@ struct Kernels {
   double (*spin)(DType dtype, int rounds);
 };
 
-// The first two serve only bfloat16 passes.
+// The first two serve only bfloat16 passes that have no direction.
 namespace amx {
 extern const Kernels kKernels;
 }

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <optional>
 
 #include "cpu/functions.h"
 #include "cpu/task.h"
@@ -69,7 +70,7 @@ inline int forward_block_tiles(const Problem& problem) {
 }
 
 inline int backward_block_tiles(const Problem& problem) {
-  return block_tiles(problem, 3 * problem.dim + 2 * problem.v_dim);
+  return block_tiles(problem, (3 + 2 * problem.directions) * problem.dim + 2 * problem.v_dim);
 }
 
 /// Room for an operand that the bf16 dot product takes in pairs. Other dtypes need none.
@@ -156,8 +157,74 @@ struct ForwardScratch : StepScratch<T> {
   }
 };
 
+/// The tangents along one direction.
 template <class T>
-struct BackwardScratch : StepScratch<T> {
+struct DirectionScratch {
+  struct Queries {
+    Matrix<T> q, q_t;
+    T* lse = nullptr;
+    T* delta = nullptr;
+  };
+  Queries tiles[kMaxBlockTiles];
+  Matrix<T> k, v, products_t, bias_t;
+
+  DirectionScratch(Arena& arena, const Problem& problem)
+      : k(take_rows<T>(arena, kKeyTile, problem.dim)),
+        v(take_rows<T>(arena, kKeyTile, problem.v_dim)),
+        products_t(take_transposed<T>(arena, kKeyTile)),
+        bias_t(take_transposed<T>(arena, kKeyTile)) {
+    for (int i = 0, count = backward_block_tiles(problem); i < count; ++i) {
+      tiles[i] = {.q = take_rows<T>(arena, kQueryTile, problem.dim),
+                  .q_t = take_transposed<T>(arena, problem.dim),
+                  .lse = arena.take<T>(kQueryTile),
+                  .delta = arena.take<T>(kQueryTile)};
+    }
+  }
+};
+
+/// What a pass that rebuilds the weights from the LSE uses at every step.
+template <class T>
+struct RecomputationScratch : StepScratch<T> {
+  Matrix<T> few_scores;  ///< A row for each query, if the sequence has few.
+  std::optional<DirectionScratch<T>> along[2];
+  Matrix<T> slopes_t, curvatures_t;  ///< score_mod's two derivatives, if there is a direction.
+
+  RecomputationScratch(Arena& arena, const Problem& problem)
+      : StepScratch<T>(arena, problem),
+        few_scores(take_rows<T>(arena, kPadding, kKeyTile)),
+        slopes_t(take_transposed<T>(arena, problem.directions > 0 ? kKeyTile : 0)),
+        curvatures_t(take_transposed<T>(arena, problem.directions > 0 ? kKeyTile : 0)) {
+    for (int i = 0; i < problem.directions; ++i) along[i].emplace(arena, problem);
+  }
+};
+
+template <class T>
+struct TangentScratch : RecomputationScratch<T> {
+  struct Queries {
+    Matrix<T> q_t, sums_t;
+    T* lse = nullptr;
+    T* lse_rest = nullptr;
+    T* total = nullptr;
+  };
+  Queries tiles[kMaxBlockTiles];
+  Matrix<T> terms_t, out_t;
+
+  TangentScratch(Arena& arena, const Problem& problem)
+      : RecomputationScratch<T>(arena, problem),
+        terms_t(take_transposed<T>(arena, kKeyTile)),
+        out_t(take_transposed<T>(arena, problem.v_dim)) {
+    for (int i = 0, count = backward_block_tiles(problem); i < count; ++i) {
+      tiles[i] = {.q_t = take_transposed<T>(arena, problem.dim),
+                  .sums_t = take_transposed<T>(arena, problem.v_dim),
+                  .lse = arena.take<T>(kQueryTile),
+                  .lse_rest = arena.take<T>(kQueryTile),
+                  .total = arena.take<T>(kQueryTile)};
+    }
+  }
+};
+
+template <class T>
+struct BackwardScratch : RecomputationScratch<T> {
   struct Queries {
     Matrix<T> q, q_t, dout, dout_t, dq_t;
     T* lse = nullptr;
@@ -173,14 +240,14 @@ struct BackwardScratch : StepScratch<T> {
   };
   Queries tiles[kMaxBlockTiles];
   Matrix<T> dscores_t, out_t;
-  Matrix<T> few_scores;  ///< A row for each query, if the sequence has few.
+  Matrix<T> dproducts_t;  ///< With a direction, dscores_t holds the tangents of these.
   Matrix<T> k_row_pairs, k_pairs_t, dscore_pairs_t;
 
   BackwardScratch(Arena& arena, const Problem& problem)
-      : StepScratch<T>(arena, problem),
+      : RecomputationScratch<T>(arena, problem),
         dscores_t(take_transposed<T>(arena, kKeyTile)),
         out_t(take_transposed<T>(arena, problem.v_dim)),
-        few_scores(take_rows<T>(arena, kPadding, kKeyTile)),
+        dproducts_t(take_transposed<T>(arena, problem.directions > 0 ? kKeyTile : 0)),
         k_row_pairs(take_pairs<T>(arena, problem, kKeyTile / 2, problem.dim)),
         k_pairs_t(take_pairs<T>(arena, problem, round_up(problem.dim, kPadding), kKeyTile / 2)),
         dscore_pairs_t(take_pairs<T>(arena, problem, kKeyTile / 2, kQueryTile)) {

@@ -81,6 +81,13 @@ struct BackwardTask {
   Parts parts;
 };
 
+/// One block of one head, against all keys.
+struct TangentTask {
+  rules::Sequence sequence;
+  int head = 0;
+  Span queries;
+};
+
 /// Up to a word's worth of a sequence's queries or keys, which mask_mod is to summarise.
 struct SummaryTask {
   rules::Sequence sequence;

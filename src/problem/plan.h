@@ -12,7 +12,7 @@
 
 namespace ioattn {
 
-using Call = std::variant<ForwardCall, CacheCall, BackwardCall, WeightsCall, MergeCall,
+using Call = std::variant<ForwardCall, CacheCall, BackwardCall, TangentCall, WeightsCall, MergeCall,
                           DropoutMaskCall, SummaryCall, ClassifyCall, FillCall>;
 
 class DevicePlan {

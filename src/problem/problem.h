@@ -1,6 +1,7 @@
 // A call after validation: plain data, and all that a back end knows of it.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <memory>
 #include <vector>
@@ -58,6 +59,7 @@ struct Problem {
   rules::Broadcast sinks;
   rules::Dropout dropout;
   double dropout_gain = 1;
+  int directions = 0;  ///< The call differentiates along so many.
   bool deterministic = false;
   bool has_lse_rest = false;
   bool has_max_scores = false;
@@ -86,6 +88,21 @@ struct CacheCall : ForwardCall {
   View new_k, new_v;
 };
 
+/// The tangents of a call's inputs. A second derivative also has those of its results.
+struct Direction {
+  View q, k, v;
+  rules::Broadcast bias, sinks;
+  View out, lse;
+};
+
+/// With two directions, it writes the second derivative along both.
+struct TangentCall {
+  Problem problem;
+  View q, k, v, out, lse, lse_rest;
+  std::array<Direction, 2> along;
+  View out_tangent, lse_tangent;
+};
+
 /// The gradient of one of the tensors that score_mod captures. It is contiguous.
 struct CapturedGradient {
   int tensor;
@@ -103,6 +120,7 @@ struct BackwardCall {
   bool dbias_by_token = false;
   bool dbias_is_weights = false;  ///< It is then not taken back through score_mod.
   std::vector<CapturedGradient> dcaptured;
+  Direction along;  ///< If the problem has a direction, the pass writes the gradients' tangents.
 };
 
 /// A backward pass that computes only dbias, whether or not there is a bias, and takes delta to be

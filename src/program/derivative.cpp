@@ -147,4 +147,12 @@ class Differentiator {
 
 Program differentiate(const Program& program) { return Differentiator(program).run(); }
 
+Program curvature_of(const Program& score_gradient) {
+  Builder builder;
+  const int slope = Copier(score_gradient, builder).copy(score_gradient.outputs[0], [&](int id) {
+    return score_gradient.nodes[id].op == Op::seed ? builder.literal(Type::real, 1) : -1;
+  });
+  return slice(differentiate(builder.finish(std::array{slope})), 0);
+}
+
 }  // namespace ioattn::program

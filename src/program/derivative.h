@@ -13,4 +13,8 @@ namespace ioattn::program {
 /// there, as those of a hidden score need not be.
 Program differentiate(const Program& program);
 
+/// Takes the gradient of the score, as a derivative's only output, to the function's second
+/// derivative by the score, times the seed.
+Program curvature_of(const Program& score_gradient);
+
 }  // namespace ioattn::program

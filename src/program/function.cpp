@@ -12,6 +12,7 @@ Staged::Staged(const Hoisted& hoisted)
     : along(hoisted.along), value(slice(hoisted.core, 0)), valid(slice(hoisted.core, 1)) {
   gradient = differentiate(value);
   score_gradient = slice(gradient, 0);
+  score_curvature = curvature_of(score_gradient);
   for (std::size_t axis = 0; axis < kAxes.size(); ++axis)
     gradient_along[axis] = differentiate(along[axis]);
 }

@@ -17,6 +17,7 @@ struct Staged {
   Program value;
   Program valid;           ///< Whether the checks hold. It takes what `value` does.
   Program score_gradient;  ///< The first output of `gradient` alone.
+  Program score_curvature;
   Program gradient;
   std::array<Program, kAxes.size()> gradient_along;
 

@@ -35,11 +35,17 @@ struct Total {
   }
 };
 
+/// Returns a sink's share of the softmax in a row whose LSE is not -inf.
+template <class T>
+IOATTN_RULE T sink_weight(T sink, T lse, T lse_rest) {
+  return exponential(min<T>((sink - lse) - lse_rest, 0));
+}
+
 /// Returns one row's part of a sink's gradient, where `delta` is dO.O - dLSE.
 template <class T>
 IOATTN_RULE T sink_gradient(T sink, T lse, T lse_rest, T delta) {
   if (lse == -kInfinite<T>) return 0;
-  return -delta * exponential(min<T>((sink - lse) - lse_rest, 0));
+  return -delta * sink_weight(sink, lse, lse_rest);
 }
 
 }  // namespace ioattn::rules

@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import ioattn
@@ -144,33 +143,12 @@ def test_activation_checkpointing(device):
     assert_identical(results, run(inputs, deterministic=True))
 
 
-def test_double_backward_raises():
-    inputs = random_inputs(TINY, "cpu")
+def test_a_graph_of_the_backward_pass_changes_no_bit(device):
+    inputs = random_inputs(Shape(), device)
     q, k, v = leaves(inputs)
-    (dq,) = torch.autograd.grad(ioattn.attention(q, k, v), q, inputs.dout, create_graph=True)
-    assert torch.equal(dq, run(inputs).dq)
-    with pytest.raises(NotImplementedError, match="double backward"):
-        (dq.square().sum() + q.sum()).backward()
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_forward_mode_raises():
-    q, k, v, *_ = random_inputs(TINY, "cpu")
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        ioattn.attention(forward_ad.make_dual(q, torch.ones_like(q)), k, v)
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("name", ["bias", "sinks"])
-def test_other_derivatives_of_an_option_raise(name):
-    q, k, v, dout, _ = random_inputs(TINY, "cpu")
-    option = learned_options()[name]
-    out = ioattn.attention(q, k, v, **{name: option})
-    (gradient,) = torch.autograd.grad(out, option, dout, create_graph=True)
-    with pytest.raises(NotImplementedError, match="double backward"):
-        (gradient.square().sum() + option.sum()).backward()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        ioattn.attention(q, k, v, **{name: forward_ad.make_dual(option.detach(), option.detach())})
+    out = ioattn.attention(q, k, v, deterministic=True)
+    (dq,) = torch.autograd.grad(out, q, inputs.dout, create_graph=True)
+    assert torch.equal(dq, run(inputs, deterministic=True).dq)
 
 
 def test_negated_views_count_as_their_values():

@@ -1,4 +1,4 @@
-"""The suites of real models' calls, of whole pretrained models, and of threads."""
+"""The suites of real models' calls, of whole pretrained models, of threads and of derivatives."""
 
 import pytest
 import torch
@@ -18,6 +18,7 @@ CPU = torch.device("cpu")
     [
         ("inference", "--lengths 40 49 50", 4, "SDPA"),
         ("threads", "--lengths 512 --passes forward", 1, "serial"),
+        ("derivatives", "--lengths 256 --dims 64 --causal", 2, "unfused"),
     ],
 )
 def test_suite_checks_and_times_every_cell(cli, tmp_path, monkeypatch, suite, flags, cells, peer):
@@ -43,6 +44,17 @@ def test_inference_catches_an_ignored_option(monkeypatch, length, ignored):
     monkeypatch.setitem(inference.FUNCTIONS, "ioattn", forgetful)
     suite = load_suite("inference", Selection(CPU, lengths=[length]))
     outcomes = benchmark(lambda: suite.build(suite.cases[-1]), ["ioattn"], "forward", CPU)
+    assert outcomes["ioattn"].status == "wrong"
+
+
+@pytest.mark.parametrize("case", [0, 1])
+def test_derivatives_catches_a_lost_term(monkeypatch, case):
+    def forgetful(q, k, v, attention=ioattn.attention, **options):
+        return attention(q, 0.9 * k + 0.1 * k.detach(), v, **options)
+
+    monkeypatch.setattr(ioattn, "attention", forgetful)
+    suite = load_suite("derivatives", Selection(CPU, lengths=[64], dims=[64]))
+    outcomes = benchmark(lambda: suite.build(suite.cases[case]), ["ioattn"], "forward", CPU)
     assert outcomes["ioattn"].status == "wrong"
 
 

@@ -178,14 +178,11 @@ def test_packed_gradient_is_written_in_place(monkeypatch):
     assert [x.data_ptr() for x in written] == [x.data_ptr() for x in gradient.unbind(2)]
 
 
-def test_packed_under_autocast_and_double_backward():
+def test_packed_under_autocast():
     qkv = torch.randn(2, 5, 3, 2, 8, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):
         out = flash_attn.flash_attn_qkvpacked_func(qkv)
     assert torch.equal(out, flash_attn.flash_attn_func(*qkv.bfloat16().unbind(2)))
-    (gradient,) = torch.autograd.grad(out.sum(), qkv, create_graph=True)
-    with pytest.raises(NotImplementedError, match="double backward"):
-        gradient.sum().backward()
 
 
 def assert_magnitudes(s_dmask, q, k, options):

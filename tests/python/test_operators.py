@@ -278,15 +278,6 @@ def test_a_trace_names_a_tensor_of_the_wrong_rank():
         compiled(ioattn.attention, "cpu")(q, k[0], v)
 
 
-def test_double_backward_through_an_operator_raises():
-    q, k, v, *_ = random_inputs(SHAPE, "cpu")
-    with Recorder():
-        out = ioattn.attention(q.requires_grad_(), k, v)
-        (dq,) = torch.autograd.grad(out.sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="double backward"):
-        dq.sum().backward()
-
-
 def test_a_compiled_program_does_not_prepare_its_block_mask_again(monkeypatch):
     mask, q = ioattn.BlockMask(torch.eye(2, dtype=torch.bool), 64), torch.randn(1, 128, 2, 8)
     expected = ioattn.attention(q, q, q, block_mask=mask)

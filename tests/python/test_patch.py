@@ -79,11 +79,6 @@ class Subclass(torch.Tensor):
     pass
 
 
-def with_tangent(function, q, k, v):
-    with sdpa_kernel(SDPBackend.MATH):
-        return torch.func.jvp(lambda q: function(q, k, v), (q,), (q,))[1]
-
-
 def second_derivative(function, q, k, v):
     with sdpa_kernel(SDPBackend.MATH):
         out = function(q.requires_grad_(), k, v)
@@ -98,7 +93,6 @@ def second_derivative(function, q, k, v):
         ("the head dim is above 512", 520, lambda f, *qkv: f(*qkv, causal_lower_right(5, 7))),
         ("the head dim is above 512", 520, lambda f, *qkv: f(*qkv, causal_upper_left(5, 7))),
         ("an argument is of type Subclass", 8, lambda f, q, k, v: f(q, k, v.as_subclass(Subclass))),
-        ("forward-mode differentiation is on", 8, with_tangent),
         ("sdpa_kernel allows only the math back end", 8, second_derivative),
     ],
 )

@@ -126,16 +126,6 @@ def test_vmap_over_the_queries_of_a_cache(device):
     assert_identical(torch.vmap(function)(tensors), in_a_loop(function, tensors))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_second_derivatives_and_tangents_raise():
-    q, k, v, *_ = random_inputs(SHAPE, "cpu", torch.float32)
-    gradient = torch.func.grad(lambda q: ioattn.attention(q, k, v).sum())
-    with pytest.raises(NotImplementedError, match="double backward"):
-        torch.func.grad(lambda q: gradient(q).sum())(q)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda q: ioattn.attention(q, k, v), (q,), (q,))
-
-
 @pytest.mark.parametrize("compiles", [False, True])
 def test_autocast_lowers_the_inputs_and_not_their_gradients(device, compiles):
     inputs = random_inputs(SHAPE, device, torch.bfloat16)
@@ -198,24 +188,15 @@ def test_checkpointing_repeats_the_dropout_mask(device, reentrant):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore::UserWarning")
-@pytest.mark.parametrize("way", ["compile", "linearize", "export"])
-def test_no_trace_loses_a_tangent_silently(way):
+def test_an_exported_program_loses_no_tangent_silently():
     q, k, v, *_ = random_inputs(SHAPE, "cpu", torch.float32)
 
     class Model(torch.nn.Module):
         def forward(self, q):
             return ioattn.attention(q, k, v)
 
-    def tangent(model, q):
-        return torch.func.jvp(model, (q,), (torch.ones_like(q),))[1]
-
-    ways = {
-        "compile": lambda: torch.compile(tangent, backend="aot_eager")(Model(), q),
-        "linearize": lambda: torch.func.linearize(Model(), q),
-        "export": lambda: tangent(torch.export.export(Model(), (q,)).module(), q),
-    }
     with pytest.raises(RuntimeError, match="forward-mode"):
-        ways[way]()
+        torch.func.jvp(torch.export.export(Model(), (q,)).module(), (q,), (q,))
 
 
 @pytest.mark.parametrize("learns", [False, True])

@@ -52,8 +52,11 @@ def attention(
 
     Autograd saves the tensors among the options too, so do not change them before the backward
     pass. Under vmap the slices share one call where they can without large copies, and otherwise
-    take a call each. torch.func.grad breaks torch.compile's graph here, and does not take an
+    take a call each. torch.func.grad and jvp break torch.compile's graph here, and do not take an
     exported program. A program that was exported for inference can still be trained.
+
+    On the CPU, forward-mode differentiation and second derivatives work in linear memory, by q, k,
+    v, the bias and the sinks. Those by a tensor that score_mod captures raise, as does a third.
 
     Args:
         q: (batch, queries, heads, dim), with any strides. Any extent but a head dim may be 0.
@@ -96,9 +99,7 @@ def attention(
         allow_tf32: Lets products of float32 inputs round their operands to TF32, in both passes,
             on GPUs from Ampere on. PyTorch's own TF32 switches have no effect. It changes nothing
             on the CPU, or for other dtypes.
-        return_lse: Also return the natural log of each softmax's denominator, before dropout. On
-            the CPU, asking for it or for gradients can change the output's last bits in a sequence
-            of at most 8 queries.
+        return_lse: Also return the natural log of each softmax's denominator, before dropout.
         return_max: Also return each row's largest visible score, or -inf, shaped as the LSE and
             after it. It has no gradient, and a sink does not count.
         out: The output is written there, and it is returned. It has the output's shape and dtype

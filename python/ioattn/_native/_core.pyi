@@ -15,6 +15,9 @@ _Allocate: TypeAlias = Callable[[Tensor, int], Tensor]
 # It is described by ioattn._ops.options.Options.
 _Options: TypeAlias = Mapping[str, object]
 
+# The tangents of q, k, v, the bias, the sinks, the output and the LSE.
+_Tangents: TypeAlias = tuple[Tensor | None, ...]
+
 def forward(
     q: Tensor,
     k: Tensor,
@@ -43,6 +46,21 @@ def backward(
     dbias: Tensor | None = None,
     dsinks: Tensor | None = None,
     dcaptured: tuple[Tensor | None, ...] = (),
+    along: _Tangents | None = None,
+) -> None: ...
+def tangent(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    lse_rest: Tensor | None,
+    along: _Tangents,
+    then_along: _Tangents | None,
+    out_tangent: Tensor,
+    lse_tangent: Tensor,
+    options: _Options,
+    allocate: _Allocate,
 ) -> None: ...
 def forward_with_cache(
     q: Tensor,

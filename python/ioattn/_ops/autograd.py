@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from ioattn._ops.arguments import plain_tensor
-from ioattn._ops.operators import refuse
+from ioattn._ops.operators import FORWARD_MODE, refuse
 from ioattn._torch import in_forward_mode, jit_tracing
 
 Gradients = tuple[Tensor | None, ...]
@@ -18,6 +18,11 @@ def recorded(learns: bool) -> bool:
     """Autograd costs microseconds, so a call that nothing records goes round it. `learns` says
     whether the call needs a backward pass."""
     return learns or in_forward_mode() or jit_tracing()
+
+
+def differentiable() -> bool:
+    """Whether something may differentiate the backward pass that is running."""
+    return torch.is_grad_enabled() or in_forward_mode()
 
 
 def incoming(out: Tensor, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -49,10 +54,14 @@ class _LastDerivative(Function):
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
         refuse(ctx.function_name, "double backward")
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
+        refuse(ctx.function_name, FORWARD_MODE)
+
 
 def once(name: str, backward: Callable[..., Gradients], *arguments: object) -> Gradients:
     """Runs the backward pass of the function `name`. Its results cannot be differentiated."""
-    if not torch.is_grad_enabled():
+    if not differentiable():
         return backward(*arguments)
     gradients: Gradients = _LastDerivative.apply(name, backward, *arguments)  # type: ignore[no-untyped-call]
     return gradients

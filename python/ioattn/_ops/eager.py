@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
 from ioattn._ops import library, passes
-from ioattn._ops.autograd import Gradients, incoming, once, recorded
+from ioattn._ops.autograd import Gradients, recorded
+from ioattn._ops.derivatives import Point, differentiate, push_forward
 from ioattn._ops.destination import destination
-from ioattn._ops.gradients import Saved, gradients, needs_rest, unpacked
-from ioattn._ops.operators import FORWARD_MODE, refuse
+from ioattn._ops.gradients import Saved, needs_rest, unpacked
 from ioattn._ops.options import Options, joined, split
 from ioattn._ops.shards import Shards, axes_of
-from ioattn._torch import dispatched, is_dtensor, raw_apply, traced
+from ioattn._torch import dispatched, in_forward_mode, is_dtensor, raw_apply, traced
 
 
 def attend(
@@ -96,7 +96,9 @@ class _Attention(Function):
         if watched and "out_heads_first" in options:
             out = out.detach()  # Autograd forbids changing a view that is made here.
         ctx.save_for_backward(out, lse, rest, *tensors)
-        if not with_lse and largest is None:
+        if dual := in_forward_mode():
+            ctx.save_for_forward(out, lse, rest, *tensors)
+        if not (with_lse or dual) and largest is None:
             return out
         ctx.with_lse = with_lse
         ctx.set_materialize_grads(False)
@@ -108,14 +110,16 @@ class _Attention(Function):
     def backward(ctx: Any, dout: Tensor | None, *others: Tensor | None) -> Gradients:
         dlse = others[0] if others and ctx.with_lse else None
         _, names, _ = saved = ctx.saved
-        tensors = ctx.saved_tensors
+        out, lse, rest, *tensors = ctx.saved_tensors
         wanted = names and set(compress(names, ctx.needs_input_grad[-len(names) :]))
-        given = incoming(tensors[0], dout, dlse)
-        return None, None, None, *once("attention", gradients, saved, wanted, *given, *tensors)
+        point = Point(saved, (out, lse, rest), tensors)
+        return None, None, None, *differentiate(point, wanted, dout, dlse)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
-        refuse("attention", FORWARD_MODE)
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        out, lse, rest, *tensors = ctx.saved_tensors
+        found = push_forward(Point(ctx.saved, (out, lse, rest), tensors), tangents[3:])
+        return *found[: 1 + ctx.with_lse], *[None] * ("return_max" in ctx.saved[0])
 
 
 _record = raw_apply(_Attention)

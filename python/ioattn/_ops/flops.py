@@ -17,6 +17,7 @@ from ioattn._ops.cache_pass import unpack
 from ioattn._ops.options import Options
 from ioattn._ops.passes import LEARNED
 from ioattn._ops.schema import unflatten
+from ioattn._ops.tangents import has_two_directions, options_among
 
 
 def register_flop_formulas() -> None:
@@ -26,6 +27,8 @@ def register_flop_formulas() -> None:
         "attention_extended": _forward,
         "attention_backward": partial(_backward, 2),
         "attention_extended_backward": partial(_backward, len(LEARNED)),
+        "attention_tangent": _tangent,
+        "attention_backward_tangent": _second_derivative,
     }
     for name in ("attention_with_cache", "append_and_attend"):
         formulas[name] = formulas[f"{name}_extended"] = _with_cache
@@ -40,6 +43,17 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *others: Any, out_val: object) -> 
 def _backward(flags: int, q: Tensor, k: Tensor, v: Tensor, *others: Any, out_val: object) -> int:
     """The products are the scores again, dq and dk, and then the weights' gradient and dv."""
     return 2 * _scores(q, k, unflatten(others[5 + flags :])) * (3 * q.shape[-1] + 2 * v.shape[-1])
+
+
+def _tangent(q: Tensor, k: Tensor, v: Tensor, *others: Any, out_val: object) -> int:
+    """The scores take one product and their tangents two, as does the output's tangent."""
+    if has_two_directions((q, k, v, *others)):
+        return _second_derivative(q, k, v, *others, out_val=out_val)
+    return 2 * _scores(q, k, options_among(others)) * (3 * q.shape[-1] + 2 * v.shape[-1])
+
+
+def _second_derivative(q: Tensor, k: Tensor, v: Tensor, *others: Any, out_val: object) -> int:
+    return 2 * _scores(q, k, options_among(others)) * (7 * q.shape[-1] + 3 * v.shape[-1])
 
 
 def _with_cache(q: Tensor, *others: Any, out_val: object) -> int:

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
 from ioattn._ops import passes
-from ioattn._ops.autograd import incoming, no_derivative, once
-from ioattn._ops.gradients import gradients, needs_rest
-from ioattn._ops.operators import FORWARD_MODE, Batched, refuse
+from ioattn._ops.autograd import Gradients, no_derivative
+from ioattn._ops.derivatives import Point, differentiate, push_forward
+from ioattn._ops.gradients import needs_rest
+from ioattn._ops.operators import Batched
 from ioattn._ops.options import Options, joined, split
-from ioattn._ops.schema import OPTION_NAMES, unflatten
+from ioattn._ops.schema import OPTION_NAMES, is_extended, unflatten
 from ioattn._ops.vmap import within_the_batch
-from ioattn._torch import hidden_from_compiler, transformed
+from ioattn._torch import hidden_from_compiler, in_forward_mode, transformed
 
 _ARGUMENT_NAMES = "q", "k", "v", "with_lse", "with_rest", *OPTION_NAMES
 
@@ -25,7 +26,8 @@ def attend(
 ) -> passes.Outputs:
     q, k, v = inputs
     operator: Callable[..., Any] = passes.call_operator
-    if transformed():  # Its tensors need not say that they require a gradient.
+    # Their tensors need not say that they require a gradient.
+    if transformed() or (in_forward_mode() and not torch.compiler.is_compiling()):
         operator, learns = _Transformable.apply, True
     with_rest = learns and needs_rest(q, options)
     return passes.dispatch_forward(operator, q, k, v, options, with_lse or learns, with_rest)
@@ -37,7 +39,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.saved = scalars, tuple(tensors), 3
     ctx.with_lse, ctx.with_rest = with_lse, with_lse and with_rest
     out, lse, rest, *_ = output
-    ctx.save_for_backward(out, lse, rest if ctx.with_rest else None, q, k, v, *tensors.values())
+    kept = out, lse, rest if ctx.with_rest else None, q, k, v, *tensors.values()
+    ctx.save_for_backward(*kept)
+    if in_forward_mode():
+        ctx.save_for_forward(*kept)
     ctx.mark_non_differentiable(*output[2 if with_lse else 1 :])
     ctx.set_materialize_grads(False)
 
@@ -52,9 +57,8 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *others: 
             options = joined(scalars, names, tensors)
             out, lse, rest, _ = passes.forward(q, k, v, options, True, with_rest)
     wanted = frozenset(compress(_ARGUMENT_NAMES, ctx.needs_input_grad))
-    given = incoming(out, dout, dlse if ctx.with_lse else None)
-    outputs = out, lse, rest if with_rest else None
-    found = once("attention", gradients, saved, wanted, *given, *outputs, q, k, v, *tensors)
+    point = Point(saved, (out, lse, rest if with_rest else None), (q, k, v, *tensors))
+    found = differentiate(point, wanted, dout, dlse if ctx.with_lse else None)
     by_name = dict(zip(("q", "k", "v", *names), found, strict=True))
     return tuple(
         [None] * len(needs) if isinstance(needs, list) else by_name.get(name)
@@ -73,8 +77,13 @@ class _Transformable(Function):
         return passes.call_operator(*arguments)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
-        refuse("attention", FORWARD_MODE)
+    def jvp(ctx: Any, *tangents: Any) -> Gradients:
+        scalars, names, _ = ctx.saved
+        out, lse, rest, *tensors = ctx.saved_tensors
+        by_name = dict(zip(_ARGUMENT_NAMES, tangents, strict=False))
+        direction = tuple(by_name.get(name) for name in ("q", "k", "v", *names))
+        found = push_forward(Point(ctx.saved, (out, lse, rest), tensors), direction)
+        return *found, *[None] * (1 + is_extended(scalars))
 
     @staticmethod
     @hidden_from_compiler  # The compiler would take this frame for a function of its own.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ioattn._ops.seeds import save_seeds_of
-from ioattn._torch import in_forward_mode
+from ioattn._torch import carries_tangents
 
 Results = tuple[Tensor, ...]
 Batched = tuple[Results, tuple[int | None, ...]]
@@ -36,7 +36,7 @@ def define(
         """PyTorch would drop them silently, and a kernel cannot see whether there are any."""
 
         def guarded(*arguments: Any) -> Any:
-            if in_forward_mode():
+            if carries_tangents():
                 refuse(name, FORWARD_MODE)
             return kernel(*arguments)
 

@@ -121,9 +121,9 @@ def dispatch_forward(
     with_rest: bool,
 ) -> Outputs:
     """The operators know one order of axes, so any other is transposed here."""
-    inputs = _turned(options, "heads_first", q, k, v)
+    inputs = turned(options, "heads_first", q, k, v)
     out, lse, rest, *more = operator(*inputs, with_lse, with_rest, *flatten(options))
-    (out,) = _turned(options, "out_heads_first", out)
+    (out,) = turned(options, "out_heads_first", out)
     return (
         out,
         lse if with_lse else None,
@@ -151,13 +151,13 @@ def backward(
         gradients = into or _like(q, k, v), _learned(options, wanted) if wanted else {}
         _run_backward((q, k, v, out, lse, dout, dlse, rest), options, *gradients)
         return gradients
-    inputs = _turned(options, "heads_first", q, k, v)
-    out, dout = _turned(options, "out_heads_first", out, dout)
+    inputs = turned(options, "heads_first", q, k, v)
+    out, dout = turned(options, "out_heads_first", out, dout)
     extended = is_extended(options)
     flags = [name in wanted for name in LEARNED[: len(LEARNED) if extended else 2]]
     arguments = *inputs, out, lse, dout, dlse, rest, *flags, *flatten(options)
     dq, dk, dv, *others = backward_operators[int(extended)](*arguments)
-    qkv = _turned(options, "heads_first", dq, dk, dv)
+    qkv = turned(options, "heads_first", dq, dk, dv)
     if into is not None:
         qkv = [to.copy_(gradient) for to, gradient in zip(into, qkv, strict=True)]
     return qkv, {name: x for name, x in zip(LEARNED, others, strict=False) if name in wanted}
@@ -174,8 +174,15 @@ def with_prepared_blocks(options: Options) -> Options:
     return options
 
 
-def _turned(options: Options, layout: str, *tensors: Tensor) -> list[Tensor]:
+def turned(options: Options, layout: str, *tensors: Tensor) -> list[Tensor]:
+    """Exchanges the heads and the length, if the options have that `layout`."""
     return [tensor.transpose(1, 2) if layout in options else tensor for tensor in tensors]
+
+
+def new_gradients(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, wanted: Collection[str]
+) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+    return _like(q, k, v), _learned(options, wanted)
 
 
 def _like(q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
@@ -218,7 +225,8 @@ def _backward_kernel(runs: bool, names: Sequence[str], *arguments: Any) -> Resul
     """After its eight tensors it has a flag for each of `names`, and as many further results."""
     tensors, flags, flat = arguments[:8], arguments[8 : 8 + len(names)], arguments[8 + len(names) :]
     options = unflatten(flat)
-    qkv, learned = _like(*tensors[:3]), _learned(options, list(compress(names, flags)))
+    q, k, v = tensors[:3]
+    qkv, learned = new_gradients(q, k, v, options, list(compress(names, flags)))
     if runs:
         _run_backward(tensors, options, qkv, learned)
     return or_empty(qkv[0], (*qkv, *map(learned.get, names)))

@@ -80,9 +80,9 @@ def is_extended(options: Options) -> bool:
     return "score_mod" in options or "mask_mod" in options or "return_max" in options
 
 
-def flatten(options: Options) -> list[Any]:
+def flatten(options: Options, always_extended: bool = False) -> list[Any]:
     flat = [options.get(name, off) for name, off in _OFF.items()]
-    if is_extended(options):
+    if always_extended or is_extended(options):
         listed = [options.get(name) for name in CAPTURED["mask_mod"] if name in options]
         given = {**options, "mask_mod_tensors": listed}
         flat += [given.get(name) for name in OPTION_NAMES[OPTION_COUNT:]]

@@ -1,4 +1,4 @@
-"""vmap's rule for the two passes."""
+"""vmap's rule for attention's passes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ioattn._ops.operators import Batched, Results, slice_by_slice
-from ioattn._ops.schema import OPTION_NAMES, flatten, unflatten
+from ioattn._ops.schema import OPTION_COUNT, OPTION_NAMES, flatten, unflatten
 from ioattn._torch import is_batched_tensor
 
 #: The options that have a batch axis when they have this many.
@@ -70,7 +70,7 @@ def within_the_batch(
 
     joined = [None if tensor is None else tensor.flatten(0, 1) for tensor in operands]
     options.update({name: tensor.flatten(0, 1) for name, tensor in varying.items()})
-    results = operator(*joined, *flags, *flatten(options))
+    results = operator(*joined, *flags, *flatten(options, len(flat) > OPTION_COUNT))
     # A result with one axis stands for None.
     return (
         tuple(torch.unflatten(x, 0, (slices, batch)) if x.dim() > 1 else x for x in results),

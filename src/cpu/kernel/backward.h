@@ -1,6 +1,8 @@
 // The backward pass of one task:
 //
 //   dv += drop(p)^T dout         dk += scale dscores^T q          dq += scale dscores k
+//
+// With a direction it sums the tangents of these products instead.
 #pragma once
 
 #include "cpu/kernel/dscores.h"
@@ -65,15 +67,20 @@ class Backward {
 
   void differentiate(const Tile& tile, int index, int first_key) {
     const auto queries = gradients_.queries_of(tile, index);
-    gradients_.compute(tile, index, first_key);
-    if (problem_.changes.softcap != 0) {
-      differentiate_softcap(tile, scratch_.squashed_t, scratch_.dscores_t);
-    }
-    if (task_.writes_dq) add_to_queries(tile, first_key, queries.dq_t);
+    gradients_.compute(tile, index, first_key, BackTo::products);
+    if (task_.writes_dq)
+      add_to_queries(tile, k_t_.from_term(first_key / kTerms), scratch_.dscores_t, queries.dq_t);
     if (task_.writes_dkv) {
       add_to_keys(tile, scratch_.dscores_t, queries.q, problem_.dim, sums_.dk);
       gradients_.dropout().apply(tile, scratch_.scores_t);
       add_to_keys(tile, scratch_.scores_t, queries.dout, problem_.v_dim, sums_.dv);
+    }
+    const GradientTangents<T>* tangents = gradients_.tangents();
+    if (tangents != nullptr && task_.writes_dq)
+      add_to_queries(tile, transposed(tangents->own.k), scratch_.dproducts_t, queries.dq_t);
+    if (tangents != nullptr && task_.writes_dkv) {
+      add_to_keys(tile, scratch_.dproducts_t, tangents->queries_of(tile, index).q, problem_.dim,
+                  sums_.dk);
     }
   }
 
@@ -118,11 +125,12 @@ class Backward {
   }
 
   /// dq_t += k^T dscores_t
-  void add_to_queries(const Tile& tile, int first_key, Matrix<T> dq_t) const {
+  void add_to_queries(const Tile& tile, LeftOperand<T> k_t, Matrix<T> dscores_t,
+                      Matrix<T> dq_t) const {
     const int keys = tile.keys.size();
     const int queries = tile.queries.size();
-    multiply<T>({.left = k_t_.from_term(first_key / kTerms),
-                 .right = pair_rows(scratch_.dscores_t, keys, queries, scratch_.dscore_pairs_t),
+    multiply<T>({.left = k_t,
+                 .right = pair_rows(dscores_t, keys, queries, scratch_.dscore_pairs_t),
                  .result = dq_t,
                  .rows = problem_.dim,
                  .columns = queries,

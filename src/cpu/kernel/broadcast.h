@@ -32,16 +32,23 @@ T read_number(const Slice& element) {
   return lanes[0];
 }
 
+/// A head's sink, or its tangent. It is 0 if there is none.
+template <class T>
+T sink_of(const rules::Broadcast& sinks, const Problem& problem, int head) {
+  return sinks.on() ? read_number<T>(element_of(sinks, problem, 0, head)) : 0;
+}
+
 template <class T>
 void write_number(T x, const Slice& element) {
   T lanes[kLanes<T>] = {x};
   unpack(Matrix<T>{.data = lanes}, T{1}, element);
 }
 
-/// Packs the tile's part of the bias, with a row for each key. Spare lanes are zero.
+/// Packs the tile's part of a bias, with a row for each key. Spare lanes are zero, and so is all of
+/// a bias that is off.
 template <class T>
-void pack_bias(const Tile& tile, Matrix<T> staging, Matrix<T> to) {
-  const rules::Broadcast& x = tile.problem.changes.bias;
+void pack_bias(const Tile& tile, const rules::Broadcast& x, Matrix<T> staging, Matrix<T> to) {
+  if (!x.on()) return clear(to, tile.keys.size(), tile.queries.size());
   const DType dtype = dtype_of(x, tile.problem);
   const int sequence = tile.sequence.number;
   if (x.row_stride == 1) {

@@ -40,7 +40,7 @@ class BiasGradient {
     if (call_.dbias_is_weights) {
       gradients_.compute_after_score_mod(tile, index, first_key);
     } else {
-      gradients_.compute(tile, index, first_key);
+      gradients_.compute(tile, index, first_key, BackTo::bias);
     }
     const int column = dbias_.columns == 1 ? 0 : tile.keys.begin - task_.columns.begin;
     const Matrix<T> sums_t = sums_of(dbias_.rows == 1 ? 0 : index).from(column);

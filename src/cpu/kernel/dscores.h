@@ -3,10 +3,7 @@
 //   p = exp(scores - lse)        dscores = p * (drop(dout v^T) - delta)
 #pragma once
 
-#include "cpu/kernel/dropout.h"
-#include "cpu/kernel/exp.h"
-#include "cpu/kernel/streams.h"
-#include "cpu/kernel/unseen.h"
+#include "cpu/kernel/dscore_tangents.h"
 
 namespace ioattn::cpu::IOATTN_ISA {
 
@@ -31,13 +28,6 @@ void apply_gain(const Tile& tile, Matrix<T> v) {
   }
 }
 
-template <class T>
-bool is_zero(const T* row, int columns) {
-  bool zero = true;
-  for (int c = 0; c < columns; ++c) zero &= row[c] == 0;
-  return zero;
-}
-
 /// Packs a query tile's dout and its statistics, whose spare lanes give a probability of zero.
 /// Returns a bit for each query whose sink has all the weight.
 template <class T>
@@ -52,19 +42,16 @@ u64 pack_statistics(const BackwardCall& call, const Tile& tile, const BackwardSc
   for (int i = 0; i < tile.queries.size(); i += kLanes<T>) {
     store(queries.delta + i, column_dots(scratch.out_t.from(0, i), queries.dout_t.from(0, i), v_dim,
                                          run_over_values(tile)));
-    store(queries.lse + i, splat(kInfinity<T>));
-    store(queries.lse_rest + i, Vec<T>{});
   }
+  pack_lse(call, tile, queries.lse, queries.lse_rest);
   const rules::Broadcast& sinks = call.problem.sinks;
-  const T sink = sinks.on() ? read_number<T>(element_of(sinks, call.problem, 0, tile.head)) : 0;
+  const T sink = sink_of<T>(sinks, call.problem, tile.head);
   u64 only_sink = 0;
   for (int i = 0; i < tile.queries.size(); ++i) {
-    queries.lse[i] = tile.statistic<T>(call.lse, i);
     if (sinks.on() && queries.lse[i] == sink && is_zero(scratch.staging[i], v_dim)) {
       only_sink |= u64{1} << i;
       queries.delta[i] = 0;
     }
-    if (call.lse_rest.data != nullptr) queries.lse_rest[i] = tile.statistic<T>(call.lse_rest, i);
     if (call.dlse.data != nullptr) queries.delta[i] -= tile.statistic<T>(call.dlse, i);
   }
   return only_sink;
@@ -76,7 +63,9 @@ class ScoreGradients {
   using Queries = typename BackwardScratch<T>::Queries;
 
   ScoreGradients(const BackwardCall& call, const BackwardScratch<T>& scratch)
-      : call_(call), problem_(call.problem), scratch_(scratch), dropout_(problem_.dropout) {}
+      : call_(call), problem_(call.problem), scratch_(scratch), dropout_(problem_.dropout) {
+    if (kTerms == 1 && problem_.directions > 0) tangents_.emplace(call, scratch);
+  }
 
   void begin_block() { started_ = {}; }
 
@@ -86,6 +75,11 @@ class ScoreGradients {
   /// Holds the mask of the tile last computed.
   [[nodiscard]] const TileDropout<T>& dropout() const { return dropout_; }
 
+  /// It is null unless the call has a direction.
+  [[nodiscard]] const GradientTangents<T>* tangents() const {
+    return kTerms == 1 && tangents_ ? &*tangents_ : nullptr;
+  }
+
   void prepare_keys(const Tile& tile) {
     if (kGainInValues && problem_.dropout.on()) apply_gain(tile, scratch_.v);
     k_ = pair_columns(scratch_.k, tile.keys.size(), problem_.dim, scratch_.k_pairs);
@@ -94,7 +88,9 @@ class ScoreGradients {
 
   /// Packs a query tile at its first step, since under a mask many have none.
   void start(const Tile& tile, int index) {
-    if (!std::exchange(started_[index], true)) pack_queries(tile, scratch_.tiles[index]);
+    if (std::exchange(started_[index], true)) return;
+    pack_queries(tile, scratch_.tiles[index]);
+    if (tangents()) tangents()->start(tile, index, scratch_.tiles[index]);
   }
 
   /// The buffers of a tile, or of a strip of it.
@@ -102,20 +98,26 @@ class ScoreGradients {
     return scratch_.tiles[index].from(tile.queries.begin % kQueryTile, kTerms);
   }
 
-  /// Leaves the probabilities in scratch.scores_t, and in scratch.dscores_t the gradients of the
-  /// scores as they are after the bias.
-  void compute(const Tile& tile, int index, int first_key) {
+  /// Leaves the probabilities in scratch.scores_t, and the gradients in scratch.dscores_t. With a
+  /// direction, it leaves the tangents of both.
+  void compute(const Tile& tile, int index, int first_key, BackTo end) {
     compute_after_score_mod(tile, index, first_key);
+    if (tangents()) {
+      return tangents()->differentiate(tile, index, first_key, queries_of(tile, index), dropout_,
+                                       end);
+    }
     if (problem_.score_mod != nullptr)
       differentiate_score_mod<T>(tile, scratch_, scratch_.dscores_t);
+    if (end == BackTo::products && problem_.changes.softcap != 0)
+      differentiate_softcap(tile, scratch_.squashed_t, scratch_.dscores_t);
   }
 
-  /// The same with the gradients of the final scores.
+  /// The same with the gradients of the final scores, and never their tangents.
   void compute_after_score_mod(const Tile& tile, int index, int first_key) {
     start(tile, index);
     const Queries queries = queries_of(tile, index);
     if (has_few_queries(tile.sequence)) {
-      compute_few_scores(tile, scratch_.k.from(first_key));
+      compute_few_scores<T>(tile, call_.q, scratch_.k.from(first_key), scratch_);
     } else {
       compute_scores<T>(tile, k_.from(first_key), queries.q_t, scratch_);
     }
@@ -133,23 +135,6 @@ class ScoreGradients {
   }
 
  private:
-  /// Computes the scores as the decode kernel did, which sums their products in another order.
-  IOATTN_OUTLINE void compute_few_scores(const Tile& tile, Matrix<T> k) const {
-    const int keys = tile.keys.size();
-    const T scale = product_scale<T>(problem_, tile.sequence.number, tile.kv_head);
-    pack(tile.query_rows(call_.q, problem_.dim), scratch_.staging);
-    i64 offsets[kSlots];
-    for (int key = 0; key < kSlots; ++key) offsets[key] = min(key, keys - 1) * k.stride;
-    for (int key = 0; key < keys; key += kChunk) {
-      in_patches({0, tile.queries.size()}, [&](int row, auto count) {
-        dot_rows<count>(scratch_.staging.from(row), Chunk<Plain<T>>{k.data, offsets + key},
-                        problem_.dim, scale, scratch_.few_scores.from(row, key));
-      });
-    }
-    transpose_queries(scratch_.few_scores, tile.queries.size(), keys, scratch_.scores_t);
-    finish_scores(tile, scratch_);
-  }
-
   void pack_queries(const Tile& tile, const Queries& queries) {
     pack_transposed(tile.query_rows(call_.q, problem_.dim), queries.q, queries.q_t);
     const u64 only_sink = pack_statistics(call_, tile, scratch_, queries);
@@ -177,22 +162,13 @@ class ScoreGradients {
 
   /// Turns the scores into probabilities, and the probabilities' gradients into the scores'.
   void differentiate_softmax(const Tile& tile, const Queries& queries) {
-    const int keys = tile.keys.size();
     for (int i = 0; i < tile.queries.size(); i += kLanes<T>) {
-      const Matrix<T> scores_t = scratch_.scores_t.from(0, i);
       const Matrix<T> dscores_t = scratch_.dscores_t.from(0, i);
-      const Vec<T> lse = load(queries.lse + i);
-      const Vec<T> lse_rest = load(queries.lse_rest + i);
       const Vec<T> delta = load(queries.delta + i);
-      const auto exponent = [&](int key) {
-        // A caller's LSE may have been rounded to below a large score.
-        const Vec<T> excess = (load(scores_t[key]) - lse) - lse_rest;
-        return excess > 0 ? Vec<T>{} : excess;
-      };
-      for_each_exp<T>(keys, exponent, [&](int key, Vec<T> probability) {
-        store(scores_t[key], probability);
-        store(dscores_t[key], probability * (load(dscores_t[key]) - delta));
-      });
+      rebuild_weights(scratch_.scores_t.from(0, i), tile.keys.size(), load(queries.lse + i),
+                      load(queries.lse_rest + i), [&](int key, Vec<T> probability) {
+                        store(dscores_t[key], probability * (load(dscores_t[key]) - delta));
+                      });
     }
   }
 
@@ -200,6 +176,7 @@ class ScoreGradients {
   const Problem& problem_;
   const BackwardScratch<T>& scratch_;
   TileDropout<T> dropout_;
+  std::optional<GradientTangents<T>> tangents_;
   Matrix<T> k_;  ///< The keys last packed, as the product for the scores reads them.
   std::array<bool, kMaxBlockTiles> started_ = {};
 };

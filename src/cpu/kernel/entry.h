@@ -10,6 +10,7 @@
 #include "cpu/kernel/forward.h"
 #include "cpu/kernel/merge.h"
 #include "cpu/kernel/spin.h"
+#include "cpu/kernel/tangent.h"
 
 namespace ioattn::cpu::IOATTN_ISA {
 
@@ -35,6 +36,13 @@ inline void backward(const BackwardCall& call, const BackwardTask& task, void* s
                      void* sums) {
   run_task(in_double(call.problem), scratch,
            [&]<class T>(T, Arena& arena) { Backward<T>(call, task, arena, sums).run(); });
+}
+
+inline void tangent([[maybe_unused]] const TangentCall& call,
+                    [[maybe_unused]] const TangentTask& task, void* scratch) {
+  run_task(in_double(call.problem), scratch, [&]<class T>(T, [[maybe_unused]] Arena& arena) {
+    if constexpr (kTerms == 1) Tangent<T>(call, arena).run(task);
+  });
 }
 
 inline void dbias(const BackwardCall& call, const BiasTask& task, void* scratch, void* sums) {
@@ -85,6 +93,7 @@ inline double spin(DType dtype, int rounds) {
 // NOLINTNEXTLINE(misc-definitions-in-headers): each includer has a namespace of its own.
 const Kernels kKernels = {.forward = forward,
                           .backward = backward,
+                          .tangent = tangent,
                           .dbias = dbias,
                           .dsink = dsink,
                           .summarize_mask = summarize,

@@ -12,7 +12,7 @@ IOATTN_OUTLINE void finish_totals(const ForwardCall& call, const Tile& tile, con
   const Problem& problem = call.problem;
   const bool has_sink = problem.sinks.on() && !tile.sequence.outside;
   if (!has_sink && call.lse.data == nullptr && call.max_scores.data == nullptr) return;
-  const T sink = has_sink ? read_number<T>(element_of(problem.sinks, problem, 0, tile.head)) : 0;
+  const T sink = has_sink ? sink_of<T>(problem.sinks, problem, tile.head) : 0;
   for (int i = 0; i < tile.queries.size(); ++i) {
     rules::Total<double> total = {.row_max = max[i], .sum = sum[i]};
     if (call.max_scores.data != nullptr) tile.set_statistic(call.max_scores, i, total.row_max);

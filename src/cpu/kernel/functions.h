@@ -107,4 +107,22 @@ IOATTN_OUTLINE void differentiate_score_mod(const Tile& tile, const StepScratch<
                          });
 }
 
+/// Leaves score_mod's first and second derivatives in scratch.slopes_t and scratch.curvatures_t.
+/// Returns false instead if they are 1 and 0.
+template <class T>
+IOATTN_OUTLINE bool find_slopes(const Tile& tile, const RecomputationScratch<T>& scratch) {
+  const TileFunction<T> function(tile, *tile.problem.score_mod, scratch.interpreter);
+  if (function.staged().is_additive()) return false;
+  function.compute_lines();
+  const auto evaluate = [&](const program::Program& program, Matrix<T> to) {
+    for_each_vector<T>(tile, [=](int key, int i) { store(to[key] + i, splat<T>(1)); });
+    for_each_output_row<T>(function, program, scratch.unmodified_t, to, [&](const T* row, int key) {
+      std::copy_n(row, tile.queries.size(), to[key]);
+    });
+  };
+  evaluate(function.staged().score_gradient, scratch.slopes_t);
+  evaluate(function.staged().score_curvature, scratch.curvatures_t);
+  return true;
+}
+
 }  // namespace ioattn::cpu::IOATTN_ISA

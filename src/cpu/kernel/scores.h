@@ -39,11 +39,7 @@ void change_scores(const Tile& tile, const StepScratch<T>& scratch) {
   const rules::ScoreChanges& changes = problem.changes;
   const Matrix<T> scores_t = scratch.scores_t;
   const Matrix<T> bias_t = scratch.bias_t;
-  if (changes.bias.on()) {
-    pack_bias(tile, scratch.staging, bias_t);
-  } else {
-    clear(bias_t, tile.keys.size(), tile.queries.size());
-  }
+  pack_bias(tile, changes.bias, scratch.staging, bias_t);
   if (changes.slopes.on()) add_alibi(tile, bias_t);
 
   const bool capped = changes.softcap != 0;

@@ -30,6 +30,7 @@
 #include "cpu/task.h"
 #include "ioattn/function.h"
 #include "rules/float8.h"
+#include "rules/tangents.h"
 #include "rules/total.h"
 
 #define IOATTN_INLINE __attribute__((always_inline))

@@ -12,6 +12,13 @@ inline bool has_masks(const Problem& problem) {
          problem.mask_mod != nullptr || problem.cache.draft_mask.on();
 }
 
+template <class T>
+bool is_zero(const T* row, int columns) {
+  bool zero = true;
+  for (int c = 0; c < columns; ++c) zero &= row[c] == 0;
+  return zero;
+}
+
 /// Whether some packed rows hold a NaN, or a number of rules::kExtreme or more.
 template <class T>
 IOATTN_OUTLINE bool has_extreme(Matrix<T> matrix, int rows, int columns) {

@@ -132,9 +132,17 @@ void add(const FillCall& call, LaunchList& launches) {
        launches);
 }
 
+[[noreturn]] void refuse_tangents() {
+  throw std::invalid_argument(
+      "q is on a GPU; tangents and second derivatives run on the CPU alone");
+}
+
+void add(const TangentCall& /*call*/, LaunchList& /*launches*/) { refuse_tangents(); }
+
 template <class Any>
 void simplify_and_add(const Any& call, LaunchList& launches) {
   if constexpr (requires { call.q; }) {
+    if (call.problem.directions > 0) refuse_tangents();
     if (call.problem.mask_mod != nullptr && call.problem.keys > 0) {
       Any simpler = call;
       move_band_to_positions(simpler.problem);

@@ -74,8 +74,8 @@ def reason_in_call(query: Tensor, dim: int) -> str:
         return f"the dtype is {query.dtype} on {query.device.type}"
     if dim > MAX_HEAD_DIM:
         return f"the head dim is above {MAX_HEAD_DIM}"
-    if in_forward_mode():
-        return "forward-mode differentiation is on"
+    if query.is_cuda and in_forward_mode():
+        return "forward-mode differentiation is on, on a GPU"
     if jit_tracing() or exporting():
         return "the program is being exported"
     if _only_math_is_allowed():
