@@ -7,12 +7,16 @@ execute_process(
   OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
+# The generators of `ioattn paper` are built for speed, and the module itself for size.
+add_library(ioattn_tasks OBJECT tasks/listops.cpp tasks/pathfinder.cpp tasks/paths.cpp)
+set_target_properties(ioattn_tasks PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
 # From Python 3.12 on, one binary serves every later version.
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS
                     binding/module.cpp binding/exchange.cpp binding/options.cpp
-                    binding/patterns.cpp binding/warmup.cpp)
+                    binding/patterns.cpp binding/tasks.cpp binding/warmup.cpp)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(_core PRIVATE ioattn)
+target_link_libraries(_core PRIVATE ioattn ioattn_tasks OpenMP::OpenMP_CXX)
 target_compile_definitions(_core PRIVATE IOATTN_VERSION="${PROJECT_VERSION}")
 
 install(TARGETS _core LIBRARY DESTINATION ioattn/_native COMPONENT python)

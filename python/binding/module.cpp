@@ -18,6 +18,7 @@
 #include "ioattn/ioattn.h"
 #include "options.h"
 #include "patterns.h"
+#include "tasks.h"
 #include "warmup.h"
 
 namespace ioattn::python {
@@ -337,5 +338,6 @@ NB_MODULE(_core, module) {
   bind_prepare(module, torch);
   bind_patterns(module);
   bind_system(module, torch);
+  bind_tasks(module);
   bind_warmup(module, torch);
 }

@@ -10,6 +10,7 @@ import ioattn
 from ioattn import paper
 from ioattn.bench.results import Results
 from manual import PAGES, ROOT, commands
+from paper_harness import write_files, write_pictures, write_reviews
 
 TEXT = ROOT / "examples/ecclesiastes.txt"
 LINES = [
@@ -21,6 +22,11 @@ LINES = [
 def results_of(cli, device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(TEXT, "kjv.txt")
+    write_files(
+        tmp_path / ".venv", {f"{n}.py": x for n, x in enumerate(TEXT.read_text().split("."))}
+    )
+    write_reviews(tmp_path / "aclImdb")
+    write_pictures(tmp_path / "cifar10")
 
     def run(name):
         (line,) = [line for line in LINES if line[1] == name]
@@ -78,9 +84,38 @@ def test_gpt2(results_of, device):
 
 
 def test_context(results_of):
-    chart, _ = results_of("context").charts
-    assert all(3 < bits < 7 for row in chart.rows.values() for bits in row.values())
-    assert chart.rows["128"]["ioattn"] != chart.rows["128"]["block-sparse"]
+    chart, *curves = results_of("context").charts
+    assert (list(chart.rows), chart.series) == (["8", "32", "128"], ["seed 0", "seed 1"])
+    figures = [bits for row in chart.rows.values() for bits in row.values()]
+    assert len(set(figures)) == 6
+    assert all(3 < bits < 7 for bits in figures)
+    assert [len(curve.series) for curve in curves] == [3, 3]
+
+
+def test_documents(results_of):
+    accuracy = results_of("documents").charts[0].figures("ioattn")
+    assert max(accuracy["8"], accuracy["32"]) < 70
+    assert accuracy["128"] == 100
+
+
+def test_lra_accuracy(results_of):
+    accuracies, times, *curves = results_of("lra-accuracy").charts
+    assert set(accuracies.rows) == set(times.rows) == {"ListOps", "Pathfinder", "Text", "Image"}
+    for chart in accuracies, times, *curves:
+        assert chart.series == ["standard", "ioattn", "block-sparse"]
+
+
+def test_a_task_without_its_folder(cli, tmp_path):
+    done = cli("paper", "lra-accuracy", "--tasks", "listops", "image", "--output", tmp_path)
+    assert done.status == 2
+    assert "image needs the folder of its data in --cifar" in done.err
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("path-x", 16384), ("path-256", 65536)])
+def test_pathfinder(results_of, name, tokens):
+    results = results_of(name)
+    assert f"with {tokens} tokens" in results.title
+    assert results.charts[0].series == ["ioattn", "own patch alone", "discs' places alone"]
 
 
 def test_bert(results_of):
@@ -120,7 +155,7 @@ def test_a_bad_text_leaves_earlier_results_alone(cli, tmp_path, experiment, cont
         text.write_bytes(content)
     done = cli("paper", experiment, "--quick", "--text", text, "--output", tmp_path)
     assert done.status == 2
-    assert f"--text: {text}" in done.err
+    assert f" {text} " in done.err
     assert cause in done.err
     assert earlier.read_text() == "earlier"
 
@@ -191,7 +226,7 @@ def test_a_lack_of_memory_is_named(cli, tmp_path, monkeypatch):
 
 
 def test_a_baseline_that_runs_out_of_memory_is_no_failure(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(paper.lra, "_standard", exhausted)
+    monkeypatch.setattr(paper.baselines, "standard", exhausted)
     assert cli("paper", "lra", "--device", "cpu", "--output", tmp_path).status == 0
     row = Results.load(tmp_path / "lra-quick.json").charts[0].rows["1 x 512"]
     assert row["standard"] == "out of memory"

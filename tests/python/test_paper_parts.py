@@ -10,7 +10,8 @@ import ioattn
 from ioattn.bench import peers
 from ioattn.bench.errors import UsageError
 from ioattn.bench.measure import bind_pass, peak_bytes
-from ioattn.paper import baselines, corpus, probes, profiler, recall
+from ioattn.paper import baselines, probes, profiler
+from ioattn.paper.tasks import corpus, recall
 
 CPU = torch.device("cpu")
 
@@ -68,7 +69,7 @@ def test_the_answer_needs_both_ends(length):
 
 def test_text_from_windows_is_the_same_text(tmp_path):
     (tmp_path / "text").write_bytes("\ufeffGenèse\r\n1\r\n".encode())
-    tokens = corpus.as_bytes(corpus.read_text(tmp_path / "text"))
+    tokens = corpus.as_bytes(corpus.read_text(tmp_path / "text").encode())
     assert bytes(tokens.tolist()) == "Genèse\n1\n".encode()
 
 

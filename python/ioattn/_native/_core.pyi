@@ -200,3 +200,15 @@ def warmup(
     learned: list[bool],
 ) -> tuple[int, int, int]: ...
 def forbid_compiles(forbid: bool) -> None: ...
+def draw_listops(
+    seed: int, first: int, shortest: int, tokens: Tensor, lengths: Tensor, values: Tensor
+) -> None: ...
+def draw_pathfinder(
+    seed: int,
+    first: int,
+    style: object,
+    pixels: Tensor,
+    marks: Tensor,
+    markers: Tensor,
+    labels: Tensor,
+) -> None: ...

@@ -1,7 +1,7 @@
 """Trains a model, and makes its steps measurable by the harness."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -68,22 +68,21 @@ class Trainer:
             self.optimizer.zero_grad()
         return loss.detach()
 
+    def schedule(self, step: int, steps: int, rate: float = 1.0) -> None:
+        """Sets the learning rate, which warms up and then decays. `rate` scales it."""
+        cosine = 0.55 + 0.45 * math.cos(math.pi * step / steps)
+        share = min(cosine, (step + 1) / (WARMUP_SHARE * steps))
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.learning_rate * rate * share
+
     def train(self, loss_of: Loss, steps: int, description: str, rate: float = 1.0) -> list[float]:
-        """Returns each step's loss. `rate` scales the learning rate, which warms up and then
-        decays."""
+        """Returns each step's loss."""
         losses = []
-        for share in tqdm(_schedule(steps), description, steps, unit="step", leave=False):
-            for group in self.optimizer.param_groups:
-                group["lr"] = self.learning_rate * rate * share
+        for step in tqdm(range(steps), description, unit="step", leave=False):
+            self.schedule(step, steps, rate)
             losses.append(self.step(loss_of))
         return [float(loss) for loss in torch.stack(losses).cpu()]
 
     def measurable(self, loss_of: Loss, check: Check = require_finite) -> Step:
         resident = 3 * sum(weight.nbytes for weight in self.weights)  # AdamW keeps two moments.
         return Step(lambda: {"the loss": self.step(loss_of)}, check, self.device, resident)
-
-
-def _schedule(steps: int) -> Iterator[float]:
-    for step in range(steps):
-        cosine = 0.55 + 0.45 * math.cos(math.pi * step / steps)
-        yield min(cosine, (step + 1) / (WARMUP_SHARE * steps))

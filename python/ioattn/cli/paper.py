@@ -13,14 +13,24 @@ from ioattn.bench.suites.dropout import SHORTEST
 from ioattn.cli import report
 from ioattn.cli.device import add_device_argument, choose_device
 from ioattn.cli.flags import add_output_argument, at_least
-from ioattn.paper import EXPERIMENTS, context, gpt2
+from ioattn.paper import EXPERIMENTS, context, documents, gpt2, lra_accuracy, path_256, path_x
 from ioattn.paper.experiment import ExperimentContext
+from ioattn.paper.tasks.packages import SUFFIXES
 
 _TEXT = {"type": Path, "required": True, "metavar": "FILE", "help": "a text file, in UTF-8"}
 _SETTING = {
     "action": argparse.BooleanOptionalAction,
     "help": "give either to run one setting (default: a run with neither, and one with both)",
 }
+_SEED = {"type": at_least(0, 2**62), "help": "default: 0"}
+_FOLDER = {"type": Path, "metavar": "FOLDER"}
+_LABELLED = "as LABEL/FILE, or as train/LABEL/FILE and test/LABEL/FILE"
+
+
+def _steps(default: object) -> dict[str, Any]:
+    return {"type": at_least(1), "help": f"of each model (default: {default})"}
+
+
 #: An experiment's own flags become the keyword arguments of its `run`.
 FLAGS: dict[str, dict[str, dict[str, Any]]] = {
     "scaling": {
@@ -44,11 +54,40 @@ FLAGS: dict[str, dict[str, dict[str, Any]]] = {
         "steps": {"type": at_least(1), "help": f"of each loss curve (default: {gpt2.FULL.steps})"},
     },
     "context": {
-        "text": _TEXT,
-        "steps": {"type": at_least(1), "help": f"of each model (default: {context.FULL.steps})"},
-        "seed": {"type": at_least(0, 2**63 - 1), "help": "default: 0"},
+        "text": {**_TEXT, "metavar": "PATH", "help": "a text file in UTF-8, or a folder of them"},
+        "suffixes": {
+            "nargs": "+",
+            "metavar": "SUFFIX",
+            "help": f"of the files to read in a folder (default: {' '.join(SUFFIXES)})",
+        },
+        "steps": _steps(f"one pass, up to {context.FULL.most_steps}"),
+        "seed": {"type": at_least(0, 2**63 - 1), "help": "default: both 0 and 1"},
     },
-    "long-range": {"seed": {"type": at_least(0, 2**62), "help": "default: 0"}},
+    "documents": {
+        "folder": {**_FOLDER, "required": True, "help": f"text files in UTF-8, {_LABELLED}"},
+        "lengths": {
+            "nargs": "+",
+            "type": at_least(1, 2**16),
+            "metavar": "BYTES",
+            "help": "default: 256 1024 4096",
+        },
+        "steps": _steps(documents.FULL.steps),
+        "seed": _SEED,
+    },
+    "lra-accuracy": {
+        "tasks": {
+            "nargs": "+",
+            "choices": list(lra_accuracy.FULL),
+            "help": "default: the generated ones, and those whose folder is given",
+        },
+        "imdb": {**_FOLDER, "help": f"IMDb's reviews for text, {_LABELLED}"},
+        "cifar": {**_FOLDER, "help": f"CIFAR-10's pictures for image, {_LABELLED}"},
+        "steps": _steps("by task"),
+        "seed": _SEED,
+    },
+    "path-x": {"steps": _steps(path_x.RECIPE.steps), "seed": _SEED},
+    "path-256": {"steps": _steps(path_256.RECIPE.steps), "seed": _SEED},
+    "long-range": {"seed": _SEED},
 }
 
 
@@ -90,6 +129,7 @@ def run(args: argparse.Namespace) -> int:
     finally:
         if ctx.save():
             report.present(ctx.results, path)
+    ctx.checkpoints.retire()
     if ctx.failures:
         print(f"ioattn failed in {ctx.failures} cases.", file=sys.stderr)
     return 1 if ctx.failures else 0

@@ -1,4 +1,4 @@
-"""These two baselines of the paper have linear memory, and take (batch, length, heads, dim)."""
+"""These baselines of the paper take (batch, length, heads, dim)."""
 
 import math
 from functools import partial
@@ -11,6 +11,15 @@ from ioattn.bench import peers
 
 CHUNK = 1024
 LINFORMER_RANK = 256
+
+
+def standard(
+    q: Tensor, k: Tensor, v: Tensor, *, bias: Tensor | None = None, dropout_p: float = 0.0
+) -> Tensor:
+    """Under autocast its softmax would run in float32, and be slower than it need be."""
+    with torch.autocast(q.device.type, enabled=False):
+        bias = None if bias is None else bias.to(q.dtype)
+        return peers.unfused(q, k, v, bias=bias, dropout_p=dropout_p)
 
 
 def chunked(

@@ -10,10 +10,12 @@ import torch
 from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
 from ioattn.bench.chart import Chart, format_figure
+from ioattn.bench.errors import UsageError
 from ioattn.bench.harness import benchmark
 from ioattn.bench.measure import Timing
 from ioattn.bench.results import LESS_ACCURATE, Outcome, Results
 from ioattn.bench.training import Loss, Trainer
+from ioattn.paper.checkpoints import Checkpoints
 
 T = TypeVar("T")
 
@@ -31,6 +33,9 @@ class ExperimentContext:
     path: Path
     failures: int = 0  #: ioattn failed this many times.
     saved: bool = False
+
+    def __post_init__(self) -> None:
+        self.checkpoints = Checkpoints(self.path.with_suffix(".checkpoints"))
 
     def add(self, chart: Chart) -> Chart:
         self.results.charts.append(chart)
@@ -50,11 +55,20 @@ class ExperimentContext:
         """Returns whether there are figures. The first of them move an earlier run's file aside."""
         if not self.results.filled_charts:
             return False
-        if not self.saved and self.path.exists():
+        if not self.saved and self.path.exists() and not self._is_carried_on():
             self.path.replace(self.path.with_suffix(".previous.json"))
         self.results.save(self.path)
         self.saved = True
         return True
+
+    def _is_carried_on(self) -> bool:
+        """Whether the saved results are the start of these, which must not displace older ones."""
+        try:
+            earlier = Results.load(self.path)
+        except UsageError:
+            return False
+        resumes = bool(self.checkpoints.used) and earlier.command == self.results.command
+        return resumes and not earlier.complete
 
     def time_steps(self, model: torch.nn.Module, losses: Mapping[str, Loss]) -> dict[str, Outcome]:
         """Measures whole training steps by the wall clock, all on the same weights."""

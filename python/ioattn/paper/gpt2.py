@@ -16,8 +16,9 @@ from ioattn.bench import huggingface
 from ioattn.bench.chart import Chart
 from ioattn.bench.errors import UsageError
 from ioattn.bench.training import Trainer
-from ioattn.paper import corpus, hf_steps
+from ioattn.paper import hf_steps
 from ioattn.paper.experiment import GIB, ExperimentContext
+from ioattn.paper.tasks import corpus
 
 TOKENIZER = "openai-community/gpt2"
 DROPOUTS = (0.1, 0.0)  # The first is GPT-2's own.
@@ -50,7 +51,7 @@ def run(
     transformers = hf_steps.load_transformers(ctx)
     tokenizer = tokenizer or ("bytes" if ctx.quick else TOKENIZER)
     ids, vocabulary = _tokenize(transformers, tokenizer, words)
-    corpus.require_tokens(text, ids, max(size.lengths))
+    corpus.require_tokens(text, len(ids), max(size.lengths))
     ids = ids.to(ctx.device)
     ctx.results.title = (
         f"Training GPT-2 with {size.layers} layers of {size.heads} heads, "
@@ -86,7 +87,7 @@ def run(
 def _tokenize(transformers: ModuleType, name: str, words: str) -> tuple[Tensor, int]:
     """Returns the tokens, and how many kinds there are."""
     if name == "bytes":
-        return corpus.as_bytes(words), corpus.BYTE_VALUES
+        return corpus.as_bytes(words.encode()).long(), corpus.BYTE_VALUES
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     except Exception as error:  # For a damaged file, the tokenizers library raises this very class.

@@ -13,9 +13,9 @@ import ioattn
 from ioattn.bench.chart import Chart
 from ioattn.bench.measure import Attention
 from ioattn.bench.training import Trainer, mixed_precision
-from ioattn.paper import recall
 from ioattn.paper.experiment import SPARSE, ExperimentContext
 from ioattn.paper.model import Layers, Transformer
+from ioattn.paper.tasks import recall
 
 CONTROL = "local window"
 LEARNING_RATE = 3e-3

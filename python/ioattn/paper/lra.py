@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 import ioattn
-from ioattn.bench import peers
 from ioattn.bench.chart import Chart
 from ioattn.bench.measure import Attention
 from ioattn.bench.results import Outcome
+from ioattn.paper import baselines
 from ioattn.paper.experiment import GIB, SPARSE, STANDARD, ExperimentContext
 from ioattn.paper.model import Layers, Transformer
 
@@ -38,12 +38,6 @@ def run(ctx: ExperimentContext) -> None:
             ctx.compare(times, STANDARD, name, mean=True)
 
 
-def _standard(q: Tensor, k: Tensor, v: Tensor, dropout_p: float) -> Tensor:
-    """Under autocast its softmax would run in float32, and be slower than it need be."""
-    with torch.autocast(q.device.type, enabled=False):
-        return peers.unfused(q, k, v, dropout_p=dropout_p)
-
-
 def _time(ctx: ExperimentContext, layers: Layers, batch: int, length: int) -> dict[str, Outcome]:
     torch.manual_seed(0)
     with ctx.device:
@@ -58,7 +52,7 @@ def _time(ctx: ExperimentContext, layers: Layers, batch: int, length: int) -> di
         return cross_entropy(model(tokens, partial(attend, dropout_p=DROPOUT)), labels)
 
     losses = {
-        STANDARD: partial(loss, _standard),
+        STANDARD: partial(loss, baselines.standard),
         "ioattn": partial(loss, ioattn.attention),
         SPARSE: partial(loss, partial(ioattn.attention, block_mask=butterfly)),
     }

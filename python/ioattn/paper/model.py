@@ -19,7 +19,7 @@ class Layers(NamedTuple):
         return self.heads * self.dim
 
     def __str__(self) -> str:
-        return f"{self.depth} layers of width {self.width}"
+        return f"{self.depth} layer{'s' * (self.depth > 1)} of width {self.width}"
 
 
 class Layer(nn.Module):
@@ -55,8 +55,10 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: Tensor, attend: Attention, read: int | slice = 0) -> Tensor:
         """Returns the logits at the positions `read`."""
-        x = self.embed(tokens)
+        logits: Tensor = self.head(self.encode(self.embed(tokens), attend)[:, read])
+        return logits
+
+    def encode(self, x: Tensor, attend: Attention) -> Tensor:
         for layer in self.layers:
             x = layer(x, attend)
-        logits: Tensor = self.head(x[:, read])
-        return logits
+        return x

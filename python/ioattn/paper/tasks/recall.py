@@ -1,4 +1,4 @@
-"""Generates a generated task whose answer depends on two tokens at least half the length apart.
+"""Generates a task whose answer depends on two tokens at least half the length apart.
 
 The first token names one of CLASSES keys. The second half holds a token for each key, at random
 places among random filler, and each such token also carries a class. The label is the class that

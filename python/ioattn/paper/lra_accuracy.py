@@ -1,0 +1,93 @@
+"""Train on the Long Range Arena with standard attention, ioattn and block-sparse ioattn."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from ioattn.bench.chart import Chart
+from ioattn.bench.errors import UsageError
+from ioattn.paper import classifier
+from ioattn.paper.classifier import Recipe
+from ioattn.paper.experiment import OURS, STANDARD, ExperimentContext
+from ioattn.paper.model import Layers
+from ioattn.paper.tasks import folders, listops, pathfinder
+from ioattn.paper.tasks.samples import Samples, Task, generated
+
+#: It is the model of Nystromformer's runs, which the paper follows.
+MODEL, TINY = Layers(2, 2, 32, 128), Layers(1, 1, 16, 16)
+FULL = {
+    "listops": Recipe(MODEL, length=2000, batch=32, steps=5000),
+    "pathfinder": Recipe(MODEL, length=1024, batch=256, steps=10000),
+    "text": Recipe(MODEL, length=4096, batch=32, steps=4000),
+    "image": Recipe(MODEL, length=1024, batch=256, steps=5000),
+}
+QUICK = {
+    name: Recipe(TINY, length, batch, steps=4, block=16)
+    for name, length, batch in (
+        ("listops", 64, 8),
+        ("pathfinder", 1024, 1),
+        ("text", 64, 8),
+        ("image", 1024, 1),
+    )
+}
+#: The generated tasks have this many samples for training, for validation and for the test.
+SPLITS = {"listops": (96000, 2000, 2000), "pathfinder": (160000, 20000, 20000)}
+QUICK_SPLIT, QUICK_READ = (32, 2, 4), 8
+IMAGE_SIDE = 32
+
+
+def run(
+    ctx: ExperimentContext,
+    tasks: Sequence[str] | None,
+    imdb: Path | None,
+    cifar: Path | None,
+    steps: int | None,
+    seed: int | None,
+) -> None:
+    recipes, seed = QUICK if ctx.quick else FULL, seed or 0
+    sources = _sources(ctx.quick, seed, imdb, cifar)
+    for name, flag in ("text", "--imdb"), ("image", "--cifar"):
+        if name in (tasks or ()) and name not in sources:
+            raise UsageError(f"--tasks: {name} needs the folder of its data in {flag}")
+    # Files are read first, so that a bad one costs no training.
+    chosen = {name: sources[name]() for name in sources if name in (tasks or sources)}
+    ctx.results.title = f"Accuracy on the Long Range Arena, with {recipes['text'].layers}"
+    ctx.note("ListOps and Pathfinder are regenerated. Block-sparse has the butterfly pattern.")
+    accuracies = ctx.add(Chart("Test accuracy", "task", "%", "bars"))
+    times = ctx.add(Chart("Training time", "task", "s", "bars"))
+    for name, task in chosen.items():
+        recipe = recipes[name]._replace(steps=steps or recipes[name].steps)
+        ctx.note(f"{task.describe()} It trains for {recipe.steps} steps of {recipe.batch}.")
+        curve = ctx.add(Chart(f"Validation accuracy on {task.name}", "step", "%", "curves"))
+        for kind in ctx.cases((STANDARD, *OURS), task.name):
+            trained = classifier.learn(ctx, task, recipe, kind, seed, (curve, kind))
+            accuracies.put(task.name, kind, trained.test)
+            times.put(task.name, kind, trained.seconds)
+    for kind in OURS:
+        ctx.compare(times, STANDARD, kind, mean=True)
+
+
+def _sources(
+    quick: bool, seed: int, imdb: Path | None, cifar: Path | None
+) -> dict[str, Callable[[], Task]]:
+    recipes, most = (QUICK, QUICK_READ) if quick else (FULL, None)
+    splits = dict.fromkeys(SPLITS, QUICK_SPLIT) if quick else SPLITS
+    expressions = partial(listops.draw, recipes["listops"].length)
+
+    def pictures(count: int, seed: int) -> Samples:
+        drawn = pathfinder.draw(pathfinder.PATHFINDER_32, count, seed)
+        return Samples.of_images(drawn.pixels, drawn.labels)
+
+    sources: dict[str, Callable[[], Task]] = {}
+    if imdb:
+        length = recipes["text"].length
+        sources["text"] = partial(folders.read_documents, "Text", imdb, length, most)
+    if cifar:
+        sources["image"] = partial(folders.read_images, "Image", cifar, IMAGE_SIDE, most)
+    sources["listops"] = lambda: Task(
+        "ListOps", *generated(expressions, splits["listops"], seed), classes=listops.CLASSES
+    )
+    sources["pathfinder"] = lambda: Task(
+        "Pathfinder", *generated(pictures, splits["pathfinder"], seed), classes=2, side=IMAGE_SIDE
+    )
+    return sources

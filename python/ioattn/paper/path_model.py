@@ -1,0 +1,54 @@
+"""This transformer has a token for each pixel, which attends to the patches around its own."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor, nn
+
+import ioattn
+from ioattn.bench.measure import Attention
+from ioattn.paper import positions
+from ioattn.paper.model import Layer, Layers
+
+PATCH = 8  # The tokens come in square patches of this side, each a block of the mask.
+STEM = 7  # A token is embedded from the square of this side around its pixel.
+MARKS = 3  # A path has no disc, one or two.
+WITNESSES = 16  # The answer is the mean of the pixels that are surest of a connection.
+
+
+class PixelTransformer(nn.Module):
+    def __init__(self, size: Layers, reaches: Sequence[int]) -> None:
+        """Each layer sees so many patches in every direction."""
+        super().__init__()
+        self.dim, self.reaches = size.dim, reaches
+        self.stem = nn.Conv2d(1, size.width, STEM, padding=STEM // 2)
+        self.layers = nn.ModuleList(Layer(size) for _ in reaches)
+        self.head = nn.Sequential(nn.LayerNorm(size.width), nn.Linear(size.width, 1 + MARKS))
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Gives each image's logit, and each token's logits of the number of discs on its path."""
+        x = in_patches(self.stem(pixels[:, None] / 255).movedim(1, 3))
+        for layer, reach in zip(self.layers, self.reaches, strict=True):
+            x = layer(x.float(), _attention(pixels.shape[1], reach, self.dim, pixels.device))
+        logits = self.head(x).float()
+        return logits[:, :, 0].topk(WITNESSES).values.mean(1), logits[:, :, 1:]
+
+
+def in_patches(images: Tensor) -> Tensor:
+    """Turns (batch, side, side, ...) into (batch, tokens, ...)."""
+    patches = torch.unflatten(torch.unflatten(images, 2, (-1, PATCH)), 1, (-1, PATCH))
+    return patches.transpose(2, 3).flatten(1, 4)
+
+
+def neighbourhood(side: int, reach: int, device: torch.device) -> ioattn.BlockMask:
+    places = torch.arange(side // PATCH, device=device)
+    near = (places[:, None] - places).abs() <= reach
+    return ioattn.BlockMask(torch.kron(near, near), PATCH**2)
+
+
+@cache
+def _attention(side: int, reach: int, dim: int, device: torch.device) -> Attention:
+    numbers = in_patches(torch.arange(side**2, device=device).view(1, side, side))[0]
+    mask = neighbourhood(side, reach, device) if reach < side // PATCH - 1 else None
+    return positions.across_image(numbers, side, dim)(partial(ioattn.attention, block_mask=mask))

@@ -1,0 +1,158 @@
+"""Trains a model of pixels on Pathfinder through a curriculum, beside two controls."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+
+from ioattn.bench.chart import Chart
+from ioattn.paper.experiment import ExperimentContext
+from ioattn.paper.model import Layers
+from ioattn.paper.path_model import PATCH, STEM, PixelTransformer, in_patches
+from ioattn.paper.tasks import pathfinder
+from ioattn.paper.tasks.pathfinder import Pictures, Style
+from ioattn.paper.tasks.samples import FIRST_TRAINING_SEED, TEST_SEED, VALIDATION_SEED
+from ioattn.paper.training import Job, Point, train
+
+MODEL, NEAR_SIGHTED, MARKERS = "ioattn", "own patch alone", "discs' places alone"
+LIT = 64  # The loss for each pixel counts those that are at least this bright.
+CONTROL_SHARE = 0.25  # The near-sighted control takes this share of the model's steps.
+
+
+class Stage(NamedTuple):
+    style: Style
+    batch: int
+    share: float  #: It takes this share of the steps.
+
+
+class Recipe(NamedTuple):
+    name: str
+    layers: Layers
+    reaches: Sequence[int]  #: Each layer sees this many patches in every direction.
+    stages: Sequence[Stage]  #: The last one's style is that of the test.
+    steps: int
+    learning_rate: float = 1e-3
+    validated: int = 512
+    tested: int = 8192
+    marker_steps: int = 400
+    marker_batch: int = 128
+
+    def quick(self) -> "Recipe":
+        first, last = (
+            stage._replace(batch=1, share=0.5) for stage in (self.stages[0], self.stages[-1])
+        )
+        return Recipe(self.name, Layers(1, 1, 8, 8), [1], [first, last], 2, 1e-3, 1, 2, 2, 2)
+
+
+def run(ctx: ExperimentContext, recipe: Recipe, steps: int | None, seed: int | None) -> None:
+    recipe = recipe.quick() if ctx.quick else recipe
+    recipe = recipe._replace(steps=steps or recipe.steps)
+    near_sighted = recipe._replace(
+        reaches=[0] * len(recipe.reaches), steps=math.ceil(CONTROL_SHARE * recipe.steps)
+    )
+    _describe(ctx, recipe)
+    style = recipe.stages[-1].style
+    held = (
+        _drawn(style, recipe.validated, VALIDATION_SEED, 0, ctx.device),
+        _drawn(style, recipe.tested, TEST_SEED, 0, ctx.device),
+    )
+    jobs: dict[str, Callable[[], Job]] = {
+        MODEL: partial(_pixel_job, MODEL, recipe, held, seed or 0),
+        NEAR_SIGHTED: partial(_pixel_job, NEAR_SIGHTED, near_sighted, held, seed or 0),
+        MARKERS: partial(_marker_job, recipe, held, seed or 0),
+    }
+    accuracies = ctx.add(Chart("Test accuracy", "task", "%", "bars"))
+    curves = ctx.add(Chart("Validation accuracy at the test's difficulty", "step", "%", "curves"))
+    losses = ctx.add(Chart("Training loss", "step", "nats", "curves"))
+
+    def show(name: str, point: Point) -> None:
+        if name != MARKERS:  # Its steps are of another kind.
+            curves.put(point.step, name, point.validation)
+            losses.put(point.step, name, point.loss)
+
+    for name in ctx.cases(list(jobs), "models"):
+        trained = train(ctx, jobs[name](), partial(show, name))
+        accuracies.put(recipe.name, name, trained.test)
+        ctx.note(f"With {name}, training took {trained.seconds:.0f} s.")
+
+
+def _describe(ctx: ExperimentContext, recipe: Recipe) -> None:
+    side = recipe.stages[-1].style.side
+    ctx.results.title = f"{recipe.name}, regenerated, with {side**2} tokens and {recipe.layers}"
+    ctx.note(
+        f"Chance is 50%, with a standard error of {50 / math.sqrt(recipe.tested):.1f}% on "
+        f"{recipe.tested} images. The test gives pixels alone, at the published difficulty."
+    )
+    ctx.note(
+        f"Each pixel is a token, embedded from the {STEM} by {STEM} around it, with 2-D rotary "
+        f"positions. The layers see {', '.join(map(str, recipe.reaches))} patches of "
+        f"{PATCH} pixels in each direction."
+    )
+    ctx.note(
+        "Training draws fresh images of growing difficulty, and also learns how many discs lie on "
+        "each pixel's path. The paper had neither, so the figures are not like for like."
+    )
+
+
+def _drawn(style: Style, count: int, seed: int, first: int, device: torch.device) -> Pictures:
+    pictures = pathfinder.draw(style, count, seed, first)
+    if device.type == "cpu":
+        return pictures
+    return Pictures(*(x.pin_memory().to(device, non_blocking=True) for x in pictures))
+
+
+def _accuracy(logits_of: Callable[[Pictures], Tensor], pictures: Pictures, batch: int) -> float:
+    batches = zip(*(torch.split(x, batch) for x in pictures), strict=True)
+    logits = torch.cat([logits_of(Pictures(*some)) for some in batches])
+    return 100 * float(((logits > 0) == pictures.labels).float().mean())
+
+
+def _pixel_job(name: str, recipe: Recipe, held: Sequence[Pictures], seed: int) -> Job:
+    device, stages = held[0].labels.device, recipe.stages
+    torch.manual_seed(seed)
+    model = PixelTransformer(recipe.layers, recipe.reaches).to(device)
+    ends = list(accumulate(stage.share for stage in stages[:-1]))
+    most = max(stage.batch for stage in stages)
+
+    def loss_at(step: int) -> Tensor:
+        style, batch, _ = stages[bisect_right(ends, step / recipe.steps)]
+        pictures = _drawn(style, batch, FIRST_TRAINING_SEED + seed, step * most, device)
+        logits, of_pixels = model(pictures.pixels)
+        marks = in_patches(pictures.marks.long().where(pictures.pixels >= LIT, -1))
+        for_pixels = cross_entropy(of_pixels.flatten(0, 1), marks.flatten(), ignore_index=-1)
+        return binary_cross_entropy_with_logits(logits, pictures.labels.float()) + for_pixels
+
+    validate, test = (
+        partial(_accuracy, lambda x: model(x.pixels)[0], each, stages[-1].batch) for each in held
+    )
+    rate = recipe.learning_rate
+    return Job(name, model, recipe.steps, rate, seed, loss_at, validate, test, [recipe])
+
+
+def _marker_job(recipe: Recipe, held: Sequence[Pictures], seed: int) -> Job:
+    """The model is even told which disc is at a start, which an image does not show."""
+    device, style, batch = held[0].labels.device, recipe.stages[-1].style, recipe.marker_batch
+    torch.manual_seed(seed)
+    model = nn.Sequential(
+        nn.Linear(5, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 1)
+    )
+    model.to(device)
+
+    def logits_of(pictures: Pictures) -> Tensor:
+        places = 4 * pictures.markers / style.side - 2
+        distance = torch.linalg.vector_norm(places[:, 0] - places[:, 1], dim=1, keepdim=True)
+        logits: Tensor = model(torch.cat([places.flatten(1), distance], 1))
+        return logits[:, 0].float()
+
+    def loss_at(step: int) -> Tensor:
+        pictures = _drawn(style, batch, FIRST_TRAINING_SEED + seed, step * batch, device)
+        return binary_cross_entropy_with_logits(logits_of(pictures), pictures.labels.float())
+
+    validate, test = (partial(_accuracy, logits_of, each, recipe.tested) for each in held)
+    return Job(MARKERS, model, recipe.marker_steps, 1e-2, seed, loss_at, validate, test, [recipe])

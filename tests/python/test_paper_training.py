@@ -1,0 +1,115 @@
+"""The models of the experiments that learn, and their checkpoints."""
+
+from itertools import count
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from ioattn.bench.results import Results
+from ioattn.bench.training import Trainer
+from ioattn.cli import report
+from ioattn.paper import classifier, path_model, training
+from ioattn.paper.model import Layers
+from ioattn.paper.tasks import listops
+from ioattn.paper.tasks.samples import Samples, Task
+from paper_harness import write_reviews
+
+CPU = torch.device("cpu")
+
+
+def test_standard_attention_and_ioattn_are_one_model_that_ignores_padding(device):
+    samples = listops.draw(64, 6, seed=0).cut(64, torch.device(device))
+    task = Task("", samples, samples, samples, 10)
+    recipe = classifier.Recipe(Layers(2, 2, 16, 16), 64, 6, 1, block=16)
+    real = torch.arange(64, device=device) < samples.lengths[:, None]
+    noisy = Samples(samples.tokens.where(real, 7), samples.lengths, samples.labels)
+    logits = {}
+    for kind in "standard", "ioattn", "block-sparse":
+        torch.manual_seed(0)
+        model = classifier.Classifier(recipe, task, kind).to(device).eval()
+        logits[kind] = model(samples)
+        assert_close(model(noisy), logits[kind])
+    assert_close(logits["ioattn"], logits["standard"])
+    assert not torch.allclose(logits["block-sparse"], logits["ioattn"], atol=1e-4)
+
+
+@pytest.mark.parametrize(("reaches", "span"), [([0, 0], 8), ([1, 0], 24), ([1, 1], 40), ([7], 64)])
+def test_how_far_a_pixel_sees(reaches, span):
+    pixels = torch.rand(1, 64, 64, requires_grad=True)
+    _, of_pixels = path_model.PixelTransformer(Layers(0, 1, 8, 8), reaches)(pixels)
+    numbers = path_model.in_patches(torch.arange(64 * 64).view(1, 64, 64))
+    of_pixels[numbers == 28 * 64 + 35].sum().backward()
+    side = min(span + path_model.STEM - 1, 64)
+    assert pixels.grad.count_nonzero() == side**2
+
+
+def test_each_pass_has_every_sample_once_in_its_own_order():
+    at = training.shuffled(12, 4, seed=0, device=CPU)
+    first, second = (torch.cat([at(step) for step in steps]) for steps in (range(3), range(3, 6)))
+    assert first.sort().values.tolist() == second.sort().values.tolist() == list(range(12))
+    assert not torch.equal(first, second)
+    assert not torch.equal(at(0), training.shuffled(12, 4, seed=1, device=CPU)(0))
+
+
+@pytest.fixture
+def documents(cli, tmp_path, monkeypatch):
+    """Runs two models for six steps each. Gives the outcome, with its number of steps."""
+    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(report, "save_plot", lambda *_: None)
+    folder, real_step = write_reviews(tmp_path / "reviews"), Trainer.step
+
+    def run(*more, killed_at=None):
+        steps = count()
+
+        def step(*arguments):
+            if next(steps) == killed_at:
+                raise KeyboardInterrupt
+            return real_step(*arguments)
+
+        monkeypatch.setattr(Trainer, "step", step)
+        flags = "--folder", folder, "--lengths", 8, 64, "--steps", 6, "--output", tmp_path
+        done = cli("paper", "documents", "--device", "cpu", *flags, *more)
+        done.steps = next(steps)
+        return done
+
+    return run
+
+
+def finished_weights(folder):
+    files = sorted(folder.glob("*.checkpoints/*.finished.pt"))
+    return [torch.load(file)["model"] for file in files]
+
+
+def test_an_interrupted_run_goes_on_to_the_same_bits(documents, tmp_path):
+    assert documents().steps == 12
+    path = tmp_path / "documents-quick.json"
+    whole, weights = Results.load(path), finished_weights(tmp_path)
+    assert len(weights) == 2
+    assert documents(killed_at=4).status == documents(killed_at=3).status == 130
+    done = documents()
+    assert (done.status, done.steps) == (0, 5)
+    assert Results.load(path).charts == whole.charts
+    assert_close(finished_weights(tmp_path), weights, rtol=0, atol=0)
+    assert Results.load(path.with_suffix(".previous.json")) == whole
+
+
+def test_other_settings_or_data_leave_a_checkpoint_alone(documents, tmp_path):
+    documents(killed_at=4)
+    assert documents("--seed", 1).steps == 12
+    review = tmp_path / "reviews/train/a/0.txt"
+    text = review.read_text()
+    review.write_text("other")
+    assert documents().steps == 12
+    review.write_text(text)
+    assert documents().steps == 8
+
+
+def test_a_damaged_checkpoint_is_named_and_kept(documents, tmp_path):
+    documents(killed_at=2)
+    (file,) = tmp_path.glob("*.checkpoints/*.pt")
+    file.write_bytes(content := file.read_bytes()[:1000])
+    done = documents()
+    assert done.status == 2
+    assert f"{file} cannot be resumed" in done.err
+    assert file.read_bytes() == content
