@@ -30,6 +30,13 @@ struct ForwardTensors {
   Tensor lse_rest = {};
   /// Like lse, and optional: each row's largest visible score, or -inf. A sink does not count.
   Tensor max_scores = {};
+  /// On the CPU, q, k and v may all be float8_e4m3. out is then float16 or bfloat16, and its dtype
+  /// stands for q's in the options. A stored number stands for itself times its tensor's scale,
+  /// which is positive, float32, and (batch, kv_heads), (kv_heads) or one value. It is 1 by
+  /// default.
+  ConstTensor q_scale = {};
+  ConstTensor k_scale = {};
+  ConstTensor v_scale = {};
 };
 
 /// `out` and `lse` may come from attention over more keys than `k` holds; the gradients are then

@@ -140,10 +140,14 @@ typedef struct ioattn_forward_tensors {
   const ioattn_tensor* k;    ///< (batch, keys, kv_heads, dim)
   const ioattn_tensor* v;    ///< (batch, keys, kv_heads, v_dim)
   const ioattn_tensor* out;  ///< (batch, queries, heads, v_dim)
-  // The rest are optional, and (batch, heads, queries).
+  // These are optional, and (batch, heads, queries).
   const ioattn_tensor* lse;
   const ioattn_tensor* lse_rest;
   const ioattn_tensor* max_scores;
+  // These are optional, for inputs of 8 bits, and broadcast to (batch, kv_heads).
+  const ioattn_tensor* q_scale;
+  const ioattn_tensor* k_scale;
+  const ioattn_tensor* v_scale;
 } ioattn_forward_tensors;
 
 typedef struct ioattn_backward_tensors {
@@ -196,6 +200,7 @@ typedef struct ioattn_cache_tensors {
   const ioattn_tensor* draft_mask;
   int64_t shared_prefix;
   const ioattn_tensor* shared_prefix_tensor;
+  const ioattn_tensor* q_scale;
 } ioattn_cache_tensors;
 
 /// Each array has num_parts entries.

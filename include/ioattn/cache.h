@@ -78,6 +78,9 @@ struct CacheTensors {
   std::int64_t shared_prefix = 0;
   /// The same as an int32 or int64 with no axes, in place of shared_prefix. Each run reads it anew.
   ConstTensor shared_prefix_tensor = {};
+  /// For a q of float8_e4m3, as in ForwardTensors. The caches, new_k and new_v then have 8 bits
+  /// too. New tokens are stored as they are, and take no rotary.
+  ConstTensor q_scale = {};
 };
 
 Plan plan(const CacheTensors& tensors, const Options& options = {});

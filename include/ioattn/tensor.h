@@ -16,7 +16,8 @@ inline constexpr int kMaxHeadDim = 512;
 /// The largest dim on the CPU. Latent attention has keys of this many channels.
 inline constexpr int kMaxKeyDim = 576;
 
-/// float8_e4m3 is for caches alone. It is the format without infinities, PyTorch's float8_e4m3fn.
+/// float8_e4m3 is for caches and for the inputs of a forward pass. It is the format without
+/// infinities, PyTorch's float8_e4m3fn.
 enum class DType : std::uint8_t {
   float16,
   bfloat16,

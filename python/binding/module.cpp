@@ -91,7 +91,10 @@ void bind_forward(nb::module_& module, Exchange torch) {
                                      .out = rows_of(torch, "out", out, options.out_heads_first),
                                      .lse = torch.view("lse", lse),
                                      .lse_rest = torch.view("lse_rest", lse_rest),
-                                     .max_scores = torch.view("max_scores", max_scores)};
+                                     .max_scores = torch.view("max_scores", max_scores),
+                                     .q_scale = options.q_scale,
+                                     .k_scale = options.k_scale,
+                                     .v_scale = options.v_scale};
         run(torch, plan(tensors, options), tensors.q.device, q, allocate);
       },
       "q"_a, "k"_a, "v"_a, "out"_a, "lse"_a.none(), "options"_a, "allocate"_a,
@@ -164,7 +167,7 @@ void bind_cache(nb::module_& module, Exchange torch) {
               nb::handle cache_starts, nb::handle cos, nb::handle sin, bool interleaved,
               nb::handle k_scale, nb::handle v_scale, bool same_query_position,
               nb::handle draft_mask, std::int64_t shared_prefix, nb::handle shared_prefix_tensor,
-              nb::handle max_scores) {
+              nb::handle q_scale, nb::handle max_scores) {
         const CacheTensors tensors{
             .q = torch.view("q", q),
             .k_cache = torch.view("k_cache", k_cache, kCached),
@@ -186,7 +189,8 @@ void bind_cache(nb::module_& module, Exchange torch) {
             .max_scores = torch.view("max_scores", max_scores),
             .draft_mask = torch.view("draft_mask", draft_mask, "bool"),
             .shared_prefix = shared_prefix,
-            .shared_prefix_tensor = torch.view("shared_prefix", shared_prefix_tensor, kIntegers)};
+            .shared_prefix_tensor = torch.view("shared_prefix", shared_prefix_tensor, kIntegers),
+            .q_scale = torch.view("q_scale", q_scale, "float32")};
         run(torch, plan(tensors, options_of(torch, options)), tensors.q.device, q, allocate);
       },
       "q"_a, "k_cache"_a, "v_cache"_a, "cache_lengths"_a, "out"_a, "lse"_a.none(), "options"_a,
@@ -194,7 +198,8 @@ void bind_cache(nb::module_& module, Exchange torch) {
       "cache_rows"_a = nb::none(), "cache_starts"_a = nb::none(), "cos"_a = nb::none(),
       "sin"_a = nb::none(), "interleaved"_a = false, "k_scale"_a = nb::none(),
       "v_scale"_a = nb::none(), "same_query_position"_a = false, "draft_mask"_a = nb::none(),
-      "shared_prefix"_a = 0, "shared_prefix_tensor"_a = nb::none(), "max_scores"_a = nb::none());
+      "shared_prefix"_a = 0, "shared_prefix_tensor"_a = nb::none(), "q_scale"_a = nb::none(),
+      "max_scores"_a = nb::none());
 }
 
 void bind_merge(nb::module_& module, Exchange torch) {

@@ -107,7 +107,9 @@ bool read_tensor(const Entry& entry, CallOptions& o) {
          entry.read("dropout_seed", o.dropout_seed, "int64") ||
          entry.read("kv_lengths", o.kv_lengths, kIntegers) ||
          entry.read("cu_seqlens_q", o.cu_seqlens_q, kIntegers) ||
-         entry.read("cu_seqlens_k", o.cu_seqlens_k, kIntegers);
+         entry.read("cu_seqlens_k", o.cu_seqlens_k, kIntegers) ||
+         entry.read("q_scale", o.q_scale, "float32") ||
+         entry.read("k_scale", o.k_scale, "float32") || entry.read("v_scale", o.v_scale, "float32");
 }
 
 }  // namespace

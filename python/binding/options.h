@@ -12,6 +12,7 @@ namespace ioattn::python {
 struct CallOptions : Options {
   bool heads_first = false;      ///< q, k, v and their gradients are (batch, heads, length, dim).
   bool out_heads_first = false;  ///< So are the output and its gradient.
+  ConstTensor q_scale, k_scale, v_scale;  ///< They are those of ForwardTensors.
 };
 
 CallOptions options_of(const Exchange& torch, const nanobind::dict& given);

@@ -27,7 +27,7 @@ void expect_readable(const ConstTensor& tensor, const Problem& problem) {
     reject("is on device " + to_string(tensor.device) + "; it must be on q's, " +
            to_string(problem.device));
   if (tensor.dtype == DType::float8_e4m3)
-    reject("has dtype float8_e4m3, which is for caches alone");
+    reject("has dtype float8_e4m3, which a function cannot read");
   if (tensor.dtype == DType::float64 && problem.dtype != DType::float64)
     reject("has dtype float64, in which only a call on float64 inputs computes");
   if (std::ranges::any_of(tensor.shape, [](i64 extent) { return extent < 1; }))

@@ -98,7 +98,11 @@ bool checks_requested() {
 class HostValues {
  public:
   HostValues(const Problem& problem, Stream stream)
-      : problem_(problem), stream_(stream), k_scale_(problem.k_scale), v_scale_(problem.v_scale) {
+      : problem_(problem),
+        stream_(stream),
+        q_scale_(problem.q_scale),
+        k_scale_(problem.k_scale),
+        v_scale_(problem.v_scale) {
     if (on_cpu(problem.device)) return;
     rules::Sequences& sequences = problem_.sequences;
     rules::Cache& cache = problem_.cache;
@@ -107,7 +111,7 @@ class HostValues {
     fetch(sequences.query_offsets, sequences.count + 1);
     fetch(sequences.key_offsets, sequences.count + 1);
     fetch(cache.shared_prefix_tensor, 1);
-    for (ScaleBits* scale : {&k_scale_, &v_scale_}) {
+    for (ScaleBits* scale : {&q_scale_, &k_scale_, &v_scale_}) {
       fetch(scale->first_row, scale->heads, scale->rows, scale->row_stride);
       scale->row_stride = scale->heads;
     }
@@ -119,6 +123,7 @@ class HostValues {
 
   void check() const {
     check_sequences(problem_);
+    check_scale("q_scale", q_scale_);
     check_scale("k_scale", k_scale_);
     check_scale("v_scale", v_scale_);
   }
@@ -134,7 +139,7 @@ class HostValues {
 
   Problem problem_;
   Stream stream_;
-  ScaleBits k_scale_, v_scale_;
+  ScaleBits q_scale_, k_scale_, v_scale_;
   std::vector<std::vector<i64>> copies_;
 };
 

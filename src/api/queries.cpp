@@ -1,16 +1,24 @@
 #include "api/queries.h"
 
 #include "api/backends.h"
+#include "api/broadcast.h"
 #include "api/functions.h"
 #include "api/options.h"
 
 namespace ioattn {
 
-Queries::Queries(const ConstTensor& queries, bool is_packed)
+Queries::Queries(const ConstTensor& queries, bool is_packed, const Tensor* out)
     : packed(is_packed), q(rows("q", queries)) {
-  q.expect_dtype({DType::float16, DType::bfloat16, DType::float32, DType::float64});
   problem.device = queries.device;
   problem.dtype = problem.kv_dtype = queries.dtype;
+  // An output of 8 bits comes from a caller that knows nothing of scales.
+  if (out != nullptr && queries.dtype == DType::float8_e4m3 && out->dtype != queries.dtype) {
+    rows("out", *out).expect_dtype({DType::float16, DType::bfloat16});
+    problem.dtype = out->dtype;
+    problem.q_has_8_bits = true;
+  } else {
+    q.expect_dtype({DType::float16, DType::bfloat16, DType::float32, DType::float64});
+  }
   problem.batch = q.extent(Axis::batch, "batch size");
   problem.queries = q.extent(Axis::row, "length");
   problem.heads = q.extent(Axis::head, "head count");
@@ -39,6 +47,22 @@ void Queries::take_options(const Options& options, std::span<const Tensor> dcapt
   memory_.note("bias", options.bias);
   memory_.note("alibi_slopes", options.alibi_slopes);
   memory_.note("sinks", options.sinks);
+}
+
+rules::Broadcast Queries::take_scale(const char* name, const ConstTensor& tensor, const char* owner,
+                                     DType dtype) {
+  if (!tensor.given()) return {};
+  const Argument scale(name, tensor, axes::kScales);
+  if (dtype != DType::float8_e4m3) {
+    scale.reject("is given, but " + std::string(owner) + " has dtype " + to_string(dtype) +
+                 "; only a tensor of float8_e4m3 has a scale");
+  }
+  scale.expect_device(problem.device);
+  scale.expect_dtype({DType::float32});
+  expect_broadcast(scale, Axis::batch, "batch size", problem.sequences.count);
+  expect_broadcast(scale, Axis::head, "head count", problem.kv_heads);
+  read(scale);
+  return broadcast_of(scale);
 }
 
 Argument Queries::rows(const char* name, const ConstTensor& tensor) const {

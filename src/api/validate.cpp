@@ -15,8 +15,8 @@ namespace {
 class Inputs : public Queries {
  public:
   Inputs(const ConstTensor& queries, const ConstTensor& keys, const Options& options,
-         std::span<const Tensor> dcaptured = {})
-      : Queries(queries, options.cu_seqlens_q.given() || options.cu_seqlens_k.given()),
+         std::span<const Tensor> dcaptured = {}, const Tensor* out = nullptr)
+      : Queries(queries, options.cu_seqlens_q.given() || options.cu_seqlens_k.given(), out),
         k(rows("k", keys)) {
     problem.keys = k.extent(Axis::row, "length");
     take_heads(k);
@@ -32,7 +32,7 @@ class Inputs : public Queries {
   [[nodiscard]] Argument per_key(const char* name, const ConstTensor& tensor, int columns) const {
     const Problem& p = problem;
     const Argument argument = rows(name, tensor);
-    argument.expect({p.batch, p.keys, p.kv_heads, columns}, p.dtype, p.device);
+    argument.expect({p.batch, p.keys, p.kv_heads, columns}, p.kv_dtype, p.device);
     return argument;
   }
 
@@ -65,9 +65,12 @@ class Inputs : public Queries {
 }  // namespace
 
 ForwardCall validate(const ForwardTensors& tensors, const Options& options) {
-  Inputs in(tensors.q, tensors.k, options);
+  Inputs in(tensors.q, tensors.k, options, {}, &tensors.out);
   ForwardCall call = {.q = in.q.view(), .k = in.k.view(), .v = in.take_values(tensors.v)};
   call.problem = in.problem;
+  call.problem.q_scale = in.take_scale("q_scale", tensors.q_scale, "q", tensors.q.dtype);
+  call.problem.k_scale = in.take_scale("k_scale", tensors.k_scale, "k", tensors.k.dtype);
+  call.problem.v_scale = in.take_scale("v_scale", tensors.v_scale, "v", tensors.v.dtype);
   call.problem.has_lse_rest = tensors.lse_rest.given();
   call.out = in.write(in.per_query("out", tensors.out, in.problem.v_dim));
   if (tensors.lse.given()) call.lse = in.write(in.statistic("lse", tensors.lse));

@@ -32,7 +32,7 @@ bool is_latent(const Argument& keys, const Argument& values) {
 class CacheInputs : public Queries {
  public:
   CacheInputs(const CacheTensors& tensors, const Options& options)
-      : Queries(tensors.q, options.cu_seqlens_q.given()),
+      : Queries(tensors.q, options.cu_seqlens_q.given(), &tensors.out),
         tensors_(tensors),
         k_("k_cache", tensors.k_cache, cache_axes()),
         v_("v_cache", tensors.v_cache, cache_axes()) {
@@ -40,6 +40,7 @@ class CacheInputs : public Queries {
     if (tensors.page_table.given()) take_page_table();
     take_options(options);
     take_sequences();
+    problem.q_scale = take_scale("q_scale", tensors.q_scale, "q", tensors.q.dtype);
     problem.k_scale = scale("k_scale", tensors.k_scale);
     if (latent_ && tensors.new_k.given()) expect_keys_alone();
     const bool shares_scale = latent_ && !tensors.v_scale.given();
@@ -78,6 +79,7 @@ class CacheInputs : public Queries {
 
   void take_caches() {
     Problem& p = problem;
+    if (p.q_has_8_bits) k_.expect_dtype({DType::float8_e4m3});
     k_.expect_dtype({p.dtype, DType::float8_e4m3});
     p.kv_dtype = tensors_.k_cache.dtype;
     p.cache.on = true;
@@ -138,7 +140,8 @@ class CacheInputs : public Queries {
   }
 
   rules::Broadcast scale(const char* name, const ConstTensor& tensor) {
-    if (!tensor.given() && problem.kv_dtype == DType::float8_e4m3 && tensors_.new_k.given()) {
+    const bool quantises = tensors_.new_k.given() && problem.kv_dtype != problem.q_dtype();
+    if (quantises && !tensor.given()) {
       throw std::invalid_argument(
           std::string(name) + " is missing; an append to a cache of float8_e4m3 needs " +
           (latent_ ? "it" : "k_scale and v_scale") +
@@ -146,18 +149,7 @@ class CacheInputs : public Queries {
           " cuts off values beyond 448 times the scale. Pass scales of 1 to store values as they"
           " are");
     }
-    if (!tensor.given()) return {};
-    const Argument scale(name, tensor, axes::kScales);
-    if (problem.kv_dtype != DType::float8_e4m3) {
-      scale.reject("is given, but k_cache has dtype " + to_string(problem.kv_dtype) +
-                   "; only a cache of float8_e4m3 has scales");
-    }
-    scale.expect_device(problem.device);
-    scale.expect_dtype({DType::float32});
-    expect_broadcast(scale, Axis::batch, "batch size", problem.sequences.count);
-    expect_broadcast(scale, Axis::head, "head count", problem.kv_heads);
-    read(scale);
-    return broadcast_of(scale);
+    return take_scale(name, tensor, "k_cache", problem.kv_dtype);
   }
 
   void take_draft_mask() {
@@ -196,6 +188,10 @@ class CacheInputs : public Queries {
     expect_both("rotary.cos", given.cos, "rotary.sin", given.sin);
     if (!given.cos.given()) return;
     if (!tensors_.new_k.given()) throw std::invalid_argument("new_k is missing; rotary needs it");
+    if (problem.q_has_8_bits) {
+      throw std::invalid_argument(
+          "rotary is given, but q has dtype float8_e4m3; turn q and new_k before you round them");
+    }
     const Argument cos("rotary.cos", given.cos, axes::kAngles);
     const Argument sin("rotary.sin", given.sin, axes::kAngles);
     expect_numbers(cos, problem);
@@ -214,7 +210,7 @@ class CacheInputs : public Queries {
   [[nodiscard]] Argument new_rows(const char* name, const ConstTensor& tensor, int columns) const {
     const Problem& p = problem;
     const Argument argument = rows(name, tensor);
-    argument.expect({p.batch, p.cache.new_tokens, p.kv_heads, columns}, p.dtype, p.device);
+    argument.expect({p.batch, p.cache.new_tokens, p.kv_heads, columns}, p.q_dtype(), p.device);
     return argument;
   }
 

@@ -38,7 +38,10 @@ ForwardTensors Reader::read(const ioattn_forward_tensors* given) {
           .out = tensor("out", t.out),
           .lse = optional("lse", t.lse),
           .lse_rest = optional("lse_rest", t.lse_rest),
-          .max_scores = optional("max_scores", t.max_scores)};
+          .max_scores = optional("max_scores", t.max_scores),
+          .q_scale = optional("q_scale", t.q_scale, "float32"),
+          .k_scale = optional("k_scale", t.k_scale, "float32"),
+          .v_scale = optional("v_scale", t.v_scale, "float32")};
 }
 
 BackwardTensors Reader::read(const ioattn_backward_tensors* given) {
@@ -78,7 +81,8 @@ CacheTensors Reader::read(const ioattn_cache_tensors* given) {
           .max_scores = optional("max_scores", t.max_scores),
           .draft_mask = optional("draft_mask", t.draft_mask, "bool"),
           .shared_prefix = t.shared_prefix,
-          .shared_prefix_tensor = optional("shared_prefix", t.shared_prefix_tensor, kIntegers)};
+          .shared_prefix_tensor = optional("shared_prefix", t.shared_prefix_tensor, kIntegers),
+          .q_scale = optional("q_scale", t.q_scale, "float32")};
 }
 
 MergeTensors Reader::read(const ioattn_merge_tensors* given) {

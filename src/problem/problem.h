@@ -36,8 +36,9 @@ struct View {
 /// of a row.
 struct Problem {
   Device device;
-  DType dtype = DType::float32;
-  DType kv_dtype = DType::float32;  ///< `dtype`, unless a cache has 8 bits.
+  DType dtype = DType::float32;     ///< That of the output.
+  DType kv_dtype = DType::float32;  ///< `dtype`, unless the keys and values have 8 bits.
+  bool q_has_8_bits = false;        ///< So have the keys and values then, and any new tokens.
   int batch = 0;
   int queries = 0;
   int keys = 0;
@@ -48,7 +49,7 @@ struct Problem {
   double scale = 1;
   rules::Sequences sequences;  ///< With a cache, it has the queries alone. See Cache::sequence.
   rules::Cache cache;
-  rules::Broadcast k_scale, v_scale;  ///< Their heads are KV heads.
+  rules::Broadcast q_scale, k_scale, v_scale;  ///< Their heads are KV heads.
   rules::BlockMask block_mask;
   rules::BlockMask full_blocks;
   rules::Broadcast mask;
@@ -68,6 +69,8 @@ struct Problem {
 
   /// Whether the tensors' extents only bound the sequences' lengths, which masks must then cover.
   [[nodiscard]] bool has_own_lengths() const { return cache.on || sequences.packed(); }
+
+  [[nodiscard]] DType q_dtype() const { return q_has_8_bits ? DType::float8_e4m3 : dtype; }
 
   /// The number of query heads that share a KV head.
   [[nodiscard]] int group() const { return kv_heads == 0 ? 1 : heads / kv_heads; }

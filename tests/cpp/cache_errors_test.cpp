@@ -97,7 +97,7 @@ TEST_F(CacheValidation, Caches) {
   t.v_cache.dtype = DType::float32;
   expect_refused("v_cache", "to suit k_cache it must be float8_e4m3");
   t.q.dtype = DType::float8_e4m3;
-  expect_refused("q", "has dtype float8_e4m3");
+  expect_refused("out", "it must be float16 or bfloat16");
   t.k_cache.shape[2] = 3;
   expect_refused("k_cache", "has 3 heads; that must divide q's 4");
   t.k_cache.shape[3] = 7;
@@ -167,7 +167,7 @@ TEST_F(CacheValidation, Scales) {
   expect_refused("k_scale", "its head count must be 1 or 2");
   t.k_cache.dtype = t.v_cache.dtype = DType::float32;
   t.k_scale = {};
-  expect_refused("v_scale", "only a cache of float8_e4m3 has scales");
+  expect_refused("v_scale", "only a tensor of float8_e4m3 has a scale");
 }
 
 TEST_F(CacheValidation, ScalesOfEachSequence) {

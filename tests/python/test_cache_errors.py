@@ -127,7 +127,13 @@ def test_lazily_negated_input():
     assert_identical(decode(call | {"new_v": torch._neg_view(-call["new_v"])}), expected)
 
 
-@pytest.mark.parametrize("name", _cache._DIFFERENTIABLE)
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("q", "k_cache", "v_cache", "new_k", "new_v", "rotary.cos", "rotary.sin"),
+        *("k_scale", "v_scale", "bias", "sinks", "alibi_slopes"),
+    ],
+)
 def test_input_that_requires_a_gradient(name):
     call = full_call(float8=name.endswith("scale"))
     call |= {"bias": torch.zeros(10), "sinks": torch.zeros(8), "alibi_slopes": torch.ones(8)}

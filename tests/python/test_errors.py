@@ -37,7 +37,7 @@ BAD_TENSORS = {
     "too-wide": (lambda x: x.new_zeros(*x.shape[:3], 577), ValueError, "577"),
     "integer": (lambda x: x.int(), ValueError, "int32"),
     "complex": (lambda x: x.cfloat(), ValueError, "complex64"),
-    "float8": (lambda x: x.to(torch.float8_e4m3fn), ValueError, "float8"),
+    "float8": (lambda x: x.to(torch.float8_e5m2), ValueError, "float8"),
     "meta": (lambda x: x.to("meta"), ValueError, "meta"),
     "sparse": (lambda x: x.to_sparse(), ValueError, "sparse"),
     "nested": (lambda x: torch.nested.as_nested_tensor(list(x)), ValueError, "nested"),

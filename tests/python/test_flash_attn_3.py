@@ -11,7 +11,7 @@ import torch
 
 import reference
 from accuracy import assert_accurate, assert_identical
-from cache_harness import FLOAT8, Decoded, assert_decoded, cache_call, copy_to
+from cache_harness import Decoded, assert_decoded, cache_call, copy_to
 from flash_attn_harness import assert_rounded
 from harness import Inputs, Results, Shape, packing, poisoned_memory, random_inputs, sharpest
 from ioattn.bench import peers
@@ -305,7 +305,7 @@ CALLS = {
     "flash_attn_with_kvcache": DENSE,
     "_flash_attn_forward": DENSE,
 }
-UNSERVED = "q_descale", "k_descale", "v_descale", "rotary_seqlens", "seqlens_rotary"
+UNSERVED = "rotary_seqlens", "seqlens_rotary"
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -314,8 +314,8 @@ def test_what_is_not_served_names_itself(name):
     for argument in inspect.signature(function).parameters.keys() & UNSERVED:
         with pytest.raises(NotImplementedError, match=f"^{argument} is not supported"):
             function(first, *others, **{argument: ONE})
-    with pytest.raises(NotImplementedError, match=r"^q(kv)? of torch\.float8_e4m3fn"):
-        function(first.to(FLOAT8), *others)
+    with pytest.raises(RuntimeError, match=r"^q_descale is given, but q has dtype"):
+        function(first, *others, q_descale=ONE)
 
 
 APPEND = {"cache_seqlens": 0, "cu_seqlens_q": CU}

@@ -1,18 +1,24 @@
 """ioattn.attention and ioattn.attention_varlen."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 from torch import Tensor
 from typing_extensions import Unpack
 
+from ioattn._ops import float8
 from ioattn._ops.arguments import flag, plain_inputs, plain_tensor
 from ioattn._ops.eager import attend
-from ioattn._ops.options import Keywords, parse, spell_out_options
+from ioattn._ops.float8 import E4M3, Scale
+from ioattn._ops.options import Keywords, Options, parse, spell_out_options
 
 
 class _Keywords(Keywords, total=False):
     """For type checkers."""
 
+    q_scale: Scale
+    k_scale: Scale
+    v_scale: Scale
     out: Tensor | None
 
 
@@ -40,6 +46,9 @@ def attention(
     k: Tensor,
     v: Tensor,
     *,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
     return_lse: bool = False,
     return_max: bool = False,
     out: Tensor | None = None,
@@ -99,6 +108,12 @@ def attention(
         allow_tf32: Lets products of float32 inputs round their operands to TF32, in both passes,
             on GPUs from Ampere on. PyTorch's own TF32 switches have no effect. It changes nothing
             on the CPU, or for other dtypes.
+        q_scale: On the CPU, q, k and v may all be float8_e4m3fn. A stored number then stands for
+            itself times its tensor's scale: a positive number, or float32 (batch, kv_heads),
+            (kv_heads,) or one value. It is 1 by default. The output is bfloat16, or float16 if
+            `out` is, and its dtype stands for q's in the other options. There are no gradients.
+        k_scale: The same for k.
+        v_scale: The same for v.
         return_lse: Also return the natural log of each softmax's denominator, before dropout.
         return_max: Also return each row's largest visible score, or -inf, shaped as the LSE and
             after it. It has no gradient, and a sink does not count.
@@ -118,9 +133,7 @@ def attention(
     """
     inputs = plain_inputs(q, k, v)
     parsed = parse(inputs[0], options)
-    if flag("return_max", return_max):
-        parsed["return_max"] = True
-    return attend(inputs, parsed, flag("return_lse", return_lse), out)
+    return _attend(inputs, (q_scale, k_scale, v_scale), parsed, return_lse, return_max, out)
 
 
 # fmt: off
@@ -148,6 +161,9 @@ def attention_varlen(
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     *,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
     return_lse: bool = False,
     return_max: bool = False,
     out: Tensor | None = None,
@@ -179,6 +195,21 @@ def attention_varlen(
     inputs = plain_inputs(q, k, v)
     offsets = plain_tensor("cu_seqlens_q", cu_seqlens_q), plain_tensor("cu_seqlens_k", cu_seqlens_k)
     parsed = parse(inputs[0], options, *offsets)
+    return _attend(inputs, (q_scale, k_scale, v_scale), parsed, return_lse, return_max, out)
+
+
+def _attend(
+    inputs: Sequence[Tensor],
+    scales: tuple[Scale, Scale, Scale],
+    options: Options,
+    return_lse: bool,
+    return_max: bool,
+    out: Tensor | None,
+) -> Any:
     if flag("return_max", return_max):
-        parsed["return_max"] = True
-    return attend(inputs, parsed, flag("return_lse", return_lse), out)
+        options["return_max"] = True
+    with_lse = flag("return_lse", return_lse)
+    unscaled = scales[0] is None and scales[1] is None and scales[2] is None
+    if unscaled and inputs[0].dtype is not E4M3:
+        return attend(inputs, options, with_lse, out)
+    return float8.attend(inputs, scales, options, with_lse, out)

@@ -4,7 +4,6 @@ from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from typing_extensions import Unpack
 
 from ioattn._ops.arguments import (
@@ -12,22 +11,19 @@ from ioattn._ops.arguments import (
     flag,
     in_place,
     integer,
-    number,
     numbers,
     plain_tensor,
     shape_of,
     wrong_type,
 )
-from ioattn._ops.autograd import recorded
+from ioattn._ops.autograd import recorded, refuse_gradients
 from ioattn._ops.cache_pass import Cache, forward_with_cache, local_cache
 from ioattn._ops.destination import destination
 from ioattn._ops.eager import results
-from ioattn._ops.operators import FORWARD_MODE, refuse
-from ioattn._ops.options import CAPTURED, Keywords, parse, spell_out_options
+from ioattn._ops.float8 import E4M3, SCALES, output_dtype, scale_of
+from ioattn._ops.options import Keywords, parse, spell_out_options
 from ioattn._ops.shards import Shards, axes_of
-from ioattn._torch import is_dtensor, jit_tracing
-
-_FLOAT32 = torch.finfo(torch.float32)
+from ioattn._torch import is_dtensor
 
 
 class Rotary(NamedTuple):
@@ -61,6 +57,7 @@ class _CacheKeywords(Keywords, total=False):
     cache_rows: Tensor | None
     cache_starts: Tensor | None
     rotary: _AnyRotary | None
+    q_scale: Tensor | float | None
     k_scale: Tensor | float | None
     v_scale: Tensor | float | None
     draft_mask: Tensor | None
@@ -100,6 +97,7 @@ def attention_with_cache(
     cache_rows: Tensor | None = None,
     cache_starts: Tensor | None = None,
     rotary: _AnyRotary | None = None,
+    q_scale: Tensor | float | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
     draft_mask: Tensor | None = None,
@@ -144,6 +142,8 @@ def attention_with_cache(
         cache_starts: (batch,) each sequence's first position. Those before it are padding.
         rotary: A Rotary, or a tuple of its fields, for q and new_k. Query t, and new key t,
             take row cache_lengths + t of the tables. It needs new_k, and changes neither tensor.
+        q_scale: For a q of float8_e4m3fn, as in `attention`. The caches, new_k and new_v then have
+            8 bits too. New tokens are stored as they are, and take no rotary.
         k_scale: For an 8-bit cache: a positive number, or float32 (batch, kv_heads), (kv_heads,) or
             one value, positive even for an idle slot. A stored number stands for itself times the
             scale of the sequence that reads or appends it. An append needs both scales, and a call
@@ -185,6 +185,8 @@ def attention_with_cache(
         q, new_k, new_v = q.to(dtype), _cast(new_k, dtype), _cast(new_v, dtype)
     cos, sin, interleaved = (None, None, False) if rotary is None else _rotary(rotary, q)
     parsed = parse(q, options, cu_seqlens_q)
+    if out is not None:
+        out = destination("attention_with_cache", out)
     cache = Cache(
         k_cache,
         v_cache,
@@ -197,16 +199,16 @@ def attention_with_cache(
         cos,
         sin,
         interleaved,
-        None if k_scale is None else _scale("k_scale", k_scale, q),
-        None if v_scale is None else _scale("v_scale", v_scale, q),
+        None if k_scale is None else scale_of("k_scale", k_scale, q),
+        None if v_scale is None else scale_of("v_scale", v_scale, q),
         isinstance(rotary, SamePositionRotary),
         _optional("draft_mask", draft_mask),
         *_prefix(shared_prefix),
+        None if q_scale is None else scale_of("q_scale", q_scale, q),
+        output_dtype(out) if q.dtype is E4M3 else None,
     )
     if recorded(torch.is_grad_enabled()):
         _refuse_gradients(q, cache, parsed)
-    if out is not None:
-        out = destination("attention_with_cache", out)
     if flag("return_max", return_max):
         parsed["return_max"] = True
     flags = flag("batch_invariant", batch_invariant), flag("return_lse", return_lse)
@@ -246,8 +248,8 @@ def _prefix(prefix: Tensor | int | None) -> tuple[int, Tensor | None]:
     return integer("shared_prefix", prefix, "a torch.Tensor or a 64-bit integer"), None
 
 
-# In the next two a number becomes a tensor by a fill. A copy from the host would synchronise.
 def _lengths(lengths: Tensor | int, q: Tensor, offsets: Tensor | None) -> Tensor:
+    """A number becomes a tensor by a fill. A copy from the host would synchronise."""
     if isinstance(lengths, Tensor):
         return plain_tensor("cache_lengths", lengths)
     length = integer("cache_lengths", lengths, "a torch.Tensor or a 64-bit integer")
@@ -255,37 +257,8 @@ def _lengths(lengths: Tensor | int, q: Tensor, offsets: Tensor | None) -> Tensor
     return q.new_full((count,), length, dtype=torch.int64)
 
 
-def _scale(name: str, scale: Tensor | float, q: Tensor) -> Tensor:
-    if isinstance(scale, Tensor):
-        return plain_tensor(name, scale)
-    value = number(name, scale, "a torch.Tensor or a number")
-    if not _FLOAT32.smallest_normal <= value <= _FLOAT32.max:
-        raise ValueError(f"{name} is {scale}; it must be positive and finite in float32")
-    return q.new_full((1,), value, dtype=torch.float32)
-
-
-_DIFFERENTIABLE = (
-    *("q", "k_cache", "v_cache", "new_k", "new_v", "rotary.cos", "rotary.sin"),
-    *("k_scale", "v_scale", "bias", "sinks", "alibi_slopes"),
-)
-
-
 def _refuse_gradients(q: Tensor, cache: Cache, options: Any) -> None:
-    if jit_tracing():  # The trace would hold an empty tensor in the call's place.
-        refuse("attention_with_cache", "torch.jit.trace")
-    backward, forward = torch.is_grad_enabled(), recorded(False)
-    given = {"q": q, "rotary.cos": cache.cos, "rotary.sin": cache.sin, **cache._asdict(), **options}
-    named = [(name, given.get(name)) for name in _DIFFERENTIABLE]
-    named += [
-        ("a tensor that score_mod captures", options.get(key)) for key in CAPTURED["score_mod"]
-    ]
-    for name, tensor in named:
-        if tensor is None:
-            continue
-        if backward and tensor.requires_grad:
-            raise ValueError(
-                f"{name} requires a gradient, but attention_with_cache has none; call it under"
-                " torch.no_grad() or torch.inference_mode(), or train with ioattn.attention"
-            )
-        if forward and forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
-            refuse("attention_with_cache", FORWARD_MODE)
+    names = "k_cache", "v_cache", "new_k", "new_v", *SCALES
+    tensors = {"q": q, "rotary.cos": cache.cos, "rotary.sin": cache.sin}
+    tensors |= {name: getattr(cache, name) for name in names}
+    refuse_gradients("attention_with_cache", tensors, options, "train with ioattn.attention")

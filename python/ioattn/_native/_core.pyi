@@ -85,6 +85,7 @@ def forward_with_cache(
     draft_mask: Tensor | None = None,
     shared_prefix: int = 0,
     shared_prefix_tensor: Tensor | None = None,
+    q_scale: Tensor | None = None,
     max_scores: Tensor | None = None,
 ) -> None: ...
 def merge(

@@ -1,14 +1,15 @@
 """What the differentiable functions share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
+from torch.autograd import Function, forward_ad
 
 from ioattn._ops.arguments import plain_tensor
 from ioattn._ops.operators import FORWARD_MODE, refuse
+from ioattn._ops.options import CAPTURED
 from ioattn._torch import in_forward_mode, jit_tracing
 
 Gradients = tuple[Tensor | None, ...]
@@ -18,6 +19,27 @@ def recorded(learns: bool) -> bool:
     """Autograd costs microseconds, so a call that nothing records goes round it. `learns` says
     whether the call needs a backward pass."""
     return learns or in_forward_mode() or jit_tracing()
+
+
+def refuse_gradients(
+    function: str, tensors: Mapping[str, Tensor | None], options: Any, remedy: str
+) -> None:
+    """For a function that has no derivative. It looks at `tensors`, and at the options' own."""
+    if jit_tracing():  # The trace would hold an empty tensor in the call's place.
+        refuse(function, "torch.jit.trace")
+    backward, forward = torch.is_grad_enabled(), in_forward_mode()
+    named = [*tensors.items(), *((x, options.get(x)) for x in ("bias", "sinks", "alibi_slopes"))]
+    named += [("a tensor that score_mod captures", options.get(x)) for x in CAPTURED["score_mod"]]
+    for name, tensor in named:
+        if tensor is None:
+            continue
+        if backward and tensor.requires_grad:
+            raise ValueError(
+                f"{name} requires a gradient, but {function} has none; call it under"
+                f" torch.no_grad() or torch.inference_mode(), or {remedy}"
+            )
+        if forward and forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+            refuse(function, FORWARD_MODE)
 
 
 def differentiable() -> bool:

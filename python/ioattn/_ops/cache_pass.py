@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version
 from ioattn._native import _core
 from ioattn._ops.arguments import allocate
 from ioattn._ops.destination import copied_to, refuse_overlap
+from ioattn._ops.float8 import SCALES, with_dtype
 from ioattn._ops.operators import (
     Results,
     define,
@@ -32,7 +33,8 @@ from ioattn._torch import dispatched
 
 
 class Cache(NamedTuple):
-    """In the order of the binding. The operators take the last four after the options."""
+    """In the order of the binding, which lacks the last. The operators take the last six after the
+    options."""
 
     k_cache: Tensor
     v_cache: Tensor
@@ -51,6 +53,8 @@ class Cache(NamedTuple):
     draft_mask: Tensor | None = None
     shared_prefix: int = 0
     shared_prefix_tensor: Tensor | None = None
+    q_scale: Tensor | None = None
+    out_dtype: torch.dtype | None = None  # It is given if q has 8 bits.
 
 
 #: So many fields come before the options.
@@ -62,6 +66,8 @@ _LATER = {
     "draft_mask": "Tensor? draft_mask=None",
     "shared_prefix": "SymInt shared_prefix=0",
     "shared_prefix_tensor": "Tensor? shared_prefix_tensor=None",
+    "q_scale": "Tensor? q_scale=None",
+    "out_dtype": "ScalarType? out_dtype=None",
 }
 #: The format version of the calls that are made now. A program that has none is of version 1.
 _VERSION = 2
@@ -98,7 +104,7 @@ def local_cache(shards: Shards, cache: Cache, of_new_keys: str) -> Cache:
             " shard by head, or pass each rank's own tensors with to_local()"
         )
     shards.require_groups("k_cache", cache.k_cache, "b.g.")
-    broadcast = {"k_scale": "bg", "v_scale": "bg", "draft_mask": "b.."}
+    broadcast = {**dict.fromkeys(SCALES, "bg"), "draft_mask": "b.."}
     axes = {"cache_lengths": "b", "cache_starts": "b", **broadcast}
     axes.update(k_cache="b.g.", v_cache="b.g.", new_k=of_new_keys, new_v=of_new_keys)
     parts: list[Any] = [
@@ -118,12 +124,14 @@ def _run(
     with_lse: bool,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    out, lse, _, largest = new_outputs(q, cache.v_cache, options, with_lse, False, out)
+    out, lse, _, largest = new_outputs(
+        _like(q, cache), cache.v_cache, options, with_lse, False, out
+    )
     options = with_prepared_blocks({**options, "batch_invariant": batch_invariant})
     k_cache, v_cache, lengths = cache[:3]
     try:
         _core.forward_with_cache(
-            q, k_cache, v_cache, lengths, out, lse, options, allocate, *cache[3:], largest
+            q, k_cache, v_cache, lengths, out, lse, options, allocate, *cache[3:-1], largest
         )
     except ValueError:
         refuse_dtensors({"out": out, **cache._asdict(), **options})
@@ -131,6 +139,10 @@ def _run(
     if cache.new_k is not None:
         increment_version(cache[:2])
     return out, lse, largest
+
+
+def _like(q: Tensor, cache: Cache) -> Tensor:
+    return q if cache.out_dtype is None else with_dtype(q, cache.out_dtype)
 
 
 def unpack(arguments: tuple[Any, ...]) -> tuple[Cache, Options, bool, bool]:
@@ -169,7 +181,7 @@ def _kernel(appends: bool, count: int, q: Tensor, *arguments: Any) -> Results:
 def _fake_kernel(count: int, q: Tensor, *arguments: Any) -> Results:
     cache, options, _, with_lse = unpack(arguments)
     expect_alike(rank_of(options), q, 4, k_cache=cache.k_cache, v_cache=cache.v_cache)
-    out, lse, _, largest = new_outputs(q, cache.v_cache, options, with_lse)
+    out, lse, _, largest = new_outputs(_like(q, cache), cache.v_cache, options, with_lse)
     return or_empty(q, (out, lse, largest)[:count])
 
 

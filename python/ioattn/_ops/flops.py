@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from ioattn._ops.cache_pass import unpack
+from ioattn._ops.float8 import SCALES
 from ioattn._ops.options import Options
 from ioattn._ops.passes import LEARNED
 from ioattn._ops.schema import unflatten
@@ -25,6 +26,7 @@ def register_flop_formulas() -> None:
     formulas: dict[str, Any] = {
         "attention": _forward,
         "attention_extended": _forward,
+        "attention_float8": _float8,
         "attention_backward": partial(_backward, 2),
         "attention_extended_backward": partial(_backward, len(LEARNED)),
         "attention_tangent": _tangent,
@@ -38,6 +40,10 @@ def register_flop_formulas() -> None:
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *others: Any, out_val: object) -> int:
     return 2 * _scores(q, k, unflatten(others[2:])) * (q.shape[-1] + v.shape[-1])
+
+
+def _float8(q: Tensor, k: Tensor, v: Tensor, *others: Any, out_val: object) -> int:
+    return _forward(q, k, v, *others[len(SCALES) :], out_val=out_val)
 
 
 def _backward(flags: int, q: Tensor, k: Tensor, v: Tensor, *others: Any, out_val: object) -> int:

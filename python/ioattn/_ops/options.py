@@ -81,6 +81,11 @@ class Options(TypedDict, total=False):
     mask_mod: str
     return_max: bool
 
+    # Only the pass on e4m3 inputs sets these three.
+    q_scale: Tensor
+    k_scale: Tensor
+    v_scale: Tensor
+
     batch_invariant: bool
     heads_first: bool  # q, k and v are (batch, heads, length, dim).
     out_heads_first: bool  # So is the output, though its memory keeps the heads inside.

@@ -58,7 +58,7 @@ class Forward {
     if (!std::exchange(started_[index], true)) {
       start(tile, scratch_.tiles[index]);
       if (index + 1 < block_.query_tiles())
-        prefetch(block_.query_tile(index + 1).query_rows(call_.q, problem_.dim));
+        prefetch(block_.query_tile(index + 1).rows_of_q(call_.q));
     }
     if (is_last_step(tile)) prefetch(tile.query_rows(call_.out, problem_.v_dim));
     for_each_strip<T>(tile, [&](const Tile& strip) {

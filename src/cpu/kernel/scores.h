@@ -61,7 +61,8 @@ void change_scores(const Tile& tile, const StepScratch<T>& scratch) {
 template <class T>
 T product_scale(const Problem& problem, int sequence, int kv_head) {
   const double scale = problem.changes.any() ? 1 : problem.scale;
-  return static_cast<T>(scale * scale_of(problem.k_scale, sequence, kv_head));
+  return static_cast<T>(scale * scale_of(problem.q_scale, sequence, kv_head) *
+                        scale_of(problem.k_scale, sequence, kv_head));
 }
 
 /// Whether finish_scores has nothing to do.

@@ -34,6 +34,12 @@ struct Tile {
     return {view, problem.dtype, sequence.batch, head, rows, columns};
   }
 
+  [[nodiscard]] Slice rows_of_q(const View& q) const {
+    Slice rows = query_rows(q, problem.dim);
+    rows.dtype = problem.q_dtype();
+    return rows;
+  }
+
   /// Those from key `first` on, as far as they lie in one page.
   [[nodiscard]] Slice key_rows(const View& view, int columns, int first) const {
     const rules::Cache& cache = problem.cache;

@@ -49,7 +49,7 @@ class Token {
 template <class Use>
 void with_token(Slice rows, int i, Use use) {
   rows.rows = chunk_of(rows.rows, i, 1);
-  if (size_of(rows.dtype) == 2) return use(Token<float>(rows));
+  if (size_of(rows.dtype) <= 2) return use(Token<float>(rows));
   use(Token<Wide>(rows));
 }
 
@@ -59,7 +59,7 @@ void pack_queries(const ForwardCall& call, const rules::CachedSequence& sequence
                   Matrix<T> to) {
   const Problem& problem = call.problem;
   const rules::Rotary& rotary = problem.cache.rotary;
-  const Slice queries = tile.query_rows(call.q, problem.dim);
+  const Slice queries = tile.rows_of_q(call.q);
   if (!rotary.on() || sequence.outside) return pack(queries, to);
   alignas(double) std::byte rounded[kMaxKeyDim * sizeof(double)];
   const Slice row = {
@@ -85,11 +85,11 @@ inline void append(const CacheCall& call, const rules::CachedSequence& sequence,
       const auto move = [&](const View& from, const View& to, int columns, bool turns,
                             const rules::Broadcast& scales) {
         with_token(
-            {from, problem.dtype, sequence.batch, head, rows, columns}, i, [&](auto&& token) {
+            {from, problem.q_dtype(), sequence.batch, head, rows, columns}, i, [&](auto&& token) {
               if (turns) token.turn(problem, position);
               token.write(
                   {to, problem.kv_dtype, slot.page, head, rules::tile_span(slot.index, 1), columns},
-                  scale_of(scales, sequence.number, head));
+                  problem.q_has_8_bits ? 1 : scale_of(scales, sequence.number, head));
             });
       };
       move(call.new_k, call.k, problem.dim, problem.cache.rotary.on(), problem.k_scale);

@@ -143,6 +143,8 @@ template <class Any>
 void simplify_and_add(const Any& call, LaunchList& launches) {
   if constexpr (requires { call.q; }) {
     if (call.problem.directions > 0) refuse_tangents();
+    if (call.problem.q_has_8_bits)
+      throw std::invalid_argument("q has dtype float8_e4m3, which runs on the CPU alone");
     if (call.problem.mask_mod != nullptr && call.problem.keys > 0) {
       Any simpler = call;
       move_band_to_positions(simpler.problem);

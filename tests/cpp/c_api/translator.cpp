@@ -104,7 +104,10 @@ ioattn_forward_tensors* Translator::operator()(const ForwardTensors& tensors) {
                                       .out = to_c(tensors.out),
                                       .lse = to_c(tensors.lse),
                                       .lse_rest = to_c(tensors.lse_rest),
-                                      .max_scores = to_c(tensors.max_scores)});
+                                      .max_scores = to_c(tensors.max_scores),
+                                      .q_scale = to_c(tensors.q_scale),
+                                      .k_scale = to_c(tensors.k_scale),
+                                      .v_scale = to_c(tensors.v_scale)});
 }
 
 ioattn_backward_tensors* Translator::operator()(const BackwardTensors& tensors) {
@@ -145,7 +148,8 @@ ioattn_cache_tensors* Translator::operator()(const CacheTensors& tensors) {
                                     .v_scale = to_c(tensors.v_scale),
                                     .draft_mask = to_c(tensors.draft_mask),
                                     .shared_prefix = tensors.shared_prefix,
-                                    .shared_prefix_tensor = to_c(tensors.shared_prefix_tensor)});
+                                    .shared_prefix_tensor = to_c(tensors.shared_prefix_tensor),
+                                    .q_scale = to_c(tensors.q_scale)});
 }
 
 ioattn_merge_tensors* Translator::operator()(const MergeTensors& tensors) {

@@ -26,7 +26,7 @@ def attend(
     out: Tensor | None = None,
 ) -> Any:
     """`inputs` is (qkv,), (q, kv) or (q, k, v)."""
-    inputs = plain_inputs(*inputs) if len(inputs) == 3 else _packed_inputs(inputs, sequences)
+    inputs = plain_inputs(*inputs) if len(inputs) == 3 else packed_inputs(inputs, sequences)
     if not return_attn_probs:
         return _attend(inputs, sequences, options, False, out)
     with_s_dmask = "dropout_p" in options
@@ -38,7 +38,7 @@ def attend(
     return out, with_empty_rows_at(math.inf, lse), s_dmask
 
 
-def _packed_inputs(inputs: Sequence[Tensor], sequences: Sequences | None) -> Sequence[Tensor]:
+def packed_inputs(inputs: Sequence[Tensor], sequences: Sequences | None) -> Sequence[Tensor]:
     names = ("qkv",) if len(inputs) == 1 else ("q", "kv")
     plain = [plain_tensor(name, tensor) for name, tensor in zip(names, inputs, strict=True)]
     parts, last = len(names[-1]), plain[-1]

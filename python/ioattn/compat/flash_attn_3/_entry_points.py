@@ -9,7 +9,7 @@ from ioattn.compat.flash_attn_3._attend import attend_within
 from ioattn.compat.flash_attn_3._combine import written_to
 from ioattn.compat.flash_attn_3._kvcache import attend_to_pages, with_scratch
 from ioattn.compat.flash_attn_3._latent import with_qv
-from ioattn.compat.flash_attn_3._options import has_8_bits, keywords, refuse, refuse_unserved
+from ioattn.compat.flash_attn_3._options import descales, has_8_bits, keywords, refuse
 from ioattn.compat.flash_attn_3._sequences import Lengths, sequences_of
 
 
@@ -54,17 +54,18 @@ def _flash_attn_forward(
     With an argument that only `flash_attn_with_kvcache` has, or with FP8 keys, it is that function,
     and seqused_k is its cache_seqlens. Otherwise it is `flash_attn_varlen_func`.
     """
-    refuse_unserved(q_descale, None, None, q=q)
     if seqlens_rotary is not None:
         refuse("seqlens_rotary", "a token's rotary position is its position in the cache")
     window = window_size_left, window_size_right
     options = keywords(softmax_scale, causal, window, attention_chunk, softcap)
     direct = if_direct(out_, q, v, k, k_new, v_new, qv)
     of_a_cache = k_new, v_new, rotary_cos, rotary_sin, kv_batch_idx, leftpad_k, page_table
-    if not has_8_bits(k) and all(value is None for value in (*of_a_cache, cu_seqlens_k_new)):
-        refuse_unserved(None, k_descale, v_descale, v=v)
+    if has_8_bits(k) == has_8_bits(q) and all(
+        value is None for value in (*of_a_cache, cu_seqlens_k_new)
+    ):
+        scales = descales(q_descale, k_descale, v_descale)
         lengths = Lengths(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-        out, lse = attend_within(*with_qv(q, k, v, qv), lengths, options, True, direct)
+        out, lse = attend_within(*with_qv(q, k, v, qv), lengths, scales, options, True, direct)
     else:
         for name, value in ("cu_seqlens_k", cu_seqlens_k), ("seqused_q", seqused_q):
             if value is not None:
@@ -85,6 +86,7 @@ def _flash_attn_forward(
             cu_seqlens_q=cu_seqlens_q,
             cache_rows=kv_batch_idx,
             cache_starts=leftpad_k,
+            q_scale=q_descale,
             k_scale=k_descale,
             v_scale=v_descale,
             out=direct,

@@ -14,7 +14,7 @@ from ioattn.compat.flash_attn._conventions import NO_WINDOW, Length, Window
 from ioattn.compat.flash_attn._errors import reworded
 from ioattn.compat.flash_attn_3._attend import attend, attend_within
 from ioattn.compat.flash_attn_3._latent import with_qv
-from ioattn.compat.flash_attn_3._options import keywords, refuse_unserved
+from ioattn.compat.flash_attn_3._options import descales, keywords
 from ioattn.compat.flash_attn_3._sequences import Lengths
 
 
@@ -46,6 +46,8 @@ def flash_attn_func(
         k, v: (batch, keys, kv_heads, dim), where kv_heads divides heads. v may have another dim.
         qv: Like q, with the dim of v. Its product with a key's value joins that key's score, and
             the default scale follows the sum of the two dims.
+        q_descale, k_descale, v_descale: (batch, kv_heads) float32, for q, k and v of
+            float8_e4m3fn, which run on the CPU alone. The output is then bfloat16.
         attention_chunk: If positive, the positions are cut into chunks of this many, and a query
             sees only keys of its own chunk.
         num_splits, pack_gqa, sm_margin: Hints for speed, which have no effect.
@@ -56,12 +58,12 @@ def flash_attn_func(
         sees no key.
 
     Raises:
-        NotImplementedError: For a descale or an FP8 input.
+        NotImplementedError: For qv with FP8 inputs.
         RuntimeError: For a bad argument. It is also a ValueError or a TypeError.
     """
-    refuse_unserved(q_descale, k_descale, v_descale, q=q, k=k, v=v)
+    scales = descales(q_descale, k_descale, v_descale)
     options = keywords(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic)
-    return attend(with_qv(q, k, v, qv), None, options, return_attn_probs)
+    return attend(with_qv(q, k, v, qv), None, scales, options, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -81,9 +83,9 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`flash_attn_func` for qkv of shape (batch, length, 3, heads, dim) or, with num_heads_q,
     (batch, length, num_heads_q + 2 * kv_heads, dim)."""
-    refuse_unserved(q_descale, k_descale, v_descale, qkv=qkv)
+    scales = descales(q_descale, k_descale, v_descale)
     options = keywords(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic)
-    return attend(_split_heads(qkv, num_heads_q), None, options, return_attn_probs)
+    return attend(_split_heads(qkv, num_heads_q), None, scales, options, return_attn_probs)
 
 
 @reworded()
@@ -143,7 +145,7 @@ def flash_attn_varlen_func(
         seqused_q, seqused_k: (sequences,) how many of each sequence's first tokens are in use. The
             last query in use stands at the last key in use.
     """
-    refuse_unserved(q_descale, k_descale, v_descale, q=q, k=k, v=v)
+    scales = descales(q_descale, k_descale, v_descale)
     options = keywords(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic)
     lengths = Lengths(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    return attend_within(*with_qv(q, k, v, qv), lengths, options, return_attn_probs)
+    return attend_within(*with_qv(q, k, v, qv), lengths, scales, options, return_attn_probs)

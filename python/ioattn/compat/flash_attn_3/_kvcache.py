@@ -10,7 +10,7 @@ from ioattn.compat.flash_attn._conventions import NO_WINDOW, Length, Window
 from ioattn.compat.flash_attn._errors import BadValue, reworded
 from ioattn.compat.flash_attn._kvcache import CACHE_WORDS, attend_to_cache
 from ioattn.compat.flash_attn_3._latent import cache_with_qv
-from ioattn.compat.flash_attn_3._options import has_8_bits, keywords, refuse, refuse_unserved
+from ioattn.compat.flash_attn_3._options import DESCALE_WORDS, keywords, refuse
 
 
 def flash_attn_with_kvcache(
@@ -57,8 +57,10 @@ def flash_attn_with_kvcache(
             (heads, tokens).
         cu_seqlens_k_new: The offsets of k and v, which are packed if q is. It must be the same
             tensor as cu_seqlens_q, since each query brings one new key.
-        k_descale, v_descale: (batch, kv_heads) float32, for caches of float8_e4m3fn. q, k and v
-            keep 16 bits or more. An append divides by the descales, and needs both.
+        k_descale, v_descale: (batch, kv_heads) float32, for caches of float8_e4m3fn. An append of
+            16 bits or more divides by the descales, and needs both.
+        q_descale: The same for a q of float8_e4m3fn, which runs on the CPU alone. k and v then
+            have 8 bits too, and are stored as they are.
         max_seqlen_q, scheduler_metadata: Hints for speed, which have no effect.
 
     Returns:
@@ -66,11 +68,9 @@ def flash_attn_with_kvcache(
         FlashAttention-3's scratch space.
 
     Raises:
-        NotImplementedError: For rotary_seqlens, q_descale, an FP8 q, k or v, descales of a cache
-            that is not FP8, qv with FP8 or separate caches, or new keys that are not packed as the
-            queries are.
+        NotImplementedError: For rotary_seqlens, qv with FP8 or separate caches, or new keys that
+            are not packed as the queries are.
     """
-    refuse_unserved(q_descale, None, None, q=q)
     if rotary_seqlens is not None:
         refuse("rotary_seqlens", "a token's rotary position is its position in the cache")
     result = attend_to_pages(
@@ -89,13 +89,14 @@ def flash_attn_with_kvcache(
         cu_seqlens_q=cu_seqlens_q,
         cache_rows=cache_batch_idx,
         cache_starts=cache_leftpad,
+        q_scale=q_descale,
         k_scale=k_descale,
         v_scale=v_descale,
     )
     return with_scratch(*result) if return_softmax_lse else result
 
 
-@reworded(**CACHE_WORDS, k_scale="k_descale", v_scale="v_descale")
+@reworded(**CACHE_WORDS, **DESCALE_WORDS)
 def attend_to_pages(
     q: Tensor,
     k_cache: Tensor,
@@ -109,9 +110,6 @@ def attend_to_pages(
     **tensors: Any,
 ) -> Any:
     """attend_to_cache, less what this layer does not serve."""
-    if not has_8_bits(k_cache):
-        refuse_unserved(None, tensors["k_scale"], tensors["v_scale"])
-    refuse_unserved(None, None, None, k=tensors["new_k"], v=tensors["new_v"])
     if tensors["new_k"] is None and cu_seqlens_k_new is not None:
         raise BadValue("cu_seqlens_k_new is given, but there is no k")
     if tensors["new_k"] is not None and cu_seqlens_k_new is not tensors["cu_seqlens_q"]:

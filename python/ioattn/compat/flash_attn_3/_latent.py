@@ -13,6 +13,8 @@ from ioattn.compat.flash_attn_3._options import has_8_bits, refuse
 def with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     if qv is None:
         return q, k, v
+    if has_8_bits(q):
+        refuse("qv with FP8 inputs", "their keys and values have descales of their own")
     return _joined_queries(qv, q, v), _joined("v", v, "k", k), v
 
 

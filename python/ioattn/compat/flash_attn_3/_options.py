@@ -5,10 +5,15 @@ from typing import NoReturn
 from torch import Tensor
 
 from ioattn._ops.arguments import integer
+from ioattn._ops.float8 import SCALES
 from ioattn._ops.options import Keywords, MaskMod
 from ioattn.compat.flash_attn import _conventions
 from ioattn.compat.flash_attn._conventions import Window, scalar
 from ioattn.compat.flash_attn._errors import reworded
+
+#: Those that are given, by ioattn's names.
+Descales = dict[str, Tensor]
+DESCALE_WORDS = {name: name.replace("scale", "descale") for name in SCALES}
 
 
 @reworded()
@@ -42,16 +47,5 @@ def has_8_bits(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and tensor.dtype.itemsize == 1
 
 
-def refuse_unserved(
-    q_descale: Tensor | None,
-    k_descale: Tensor | None,
-    v_descale: Tensor | None,
-    **inputs: Tensor,
-) -> None:
-    reason = "only a KV cache may have 8 bits and descales, and its queries have 16 bits or more"
-    for name, scale in ("q_descale", q_descale), ("k_descale", k_descale), ("v_descale", v_descale):
-        if scale is not None:
-            refuse(name, reason)
-    for name, tensor in inputs.items():
-        if has_8_bits(tensor):
-            refuse(f"{name} of {tensor.dtype}", reason)
+def descales(q: Tensor | None, k: Tensor | None, v: Tensor | None) -> Descales:
+    return {name: x for name, x in zip(SCALES, (q, k, v), strict=True) if x is not None}
