@@ -5,7 +5,7 @@ Importing the compiler takes a second, so its names are imported where they are 
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -109,6 +109,15 @@ def carries_tangents() -> bool:
 def forward_mode_enabled() -> Any:
     """A context. PyTorch switches that mode off inside a jvp, for the outer transforms too."""
     return forward_ad._set_fwd_grad_enabled(True)
+
+
+def honouring_no_grad(results: Sequence[Any]) -> tuple[Any, ...]:
+    """Takes an autograd.Function's results. torch.func records one for its outer levels even under
+    no_grad, and only a built-in operator ends that graph."""
+    if torch.is_grad_enabled() or not _are_functorch_transforms_active():
+        return tuple(results)
+    with forward_mode_enabled():
+        return tuple(None if x is None else x.clone() for x in results)
 
 
 def constant_result(function: _Function) -> _Function:

@@ -64,6 +64,11 @@ def penalty(function, x):
     return gradient(lambda x: gradient(function, x).square().sum(), leaf(x), False)
 
 
+def constant(function, *arguments):
+    with torch.no_grad():
+        return function(*arguments)
+
+
 class Layer(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -87,6 +92,7 @@ WAYS = {
     "checkpointed": lambda f, x: penalty(partial(checkpoint, f, use_reentrant=False), x),
     "exported": lambda f, x: penalty(torch.export.export(Layer(f), (x,)).module(), x),
     "jvp along a function of x": lambda f, x: jacfwd(lambda x: jvp(f, (x,), (x * x,))[1])(x),
+    "two jvps under no_grad": lambda f, x: constant(jacfwd(jacfwd(f)), x),
     "linearize": lambda f, x: torch.func.linearize(f, x)[1](x.cos()),
     "compiled jvp": lambda f, x: torch.compile(jvp, backend="aot_eager")(f, (x,), (x.cos(),))[1],
 }
@@ -96,6 +102,33 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_each_way_agrees_with_plain_attention(way):
     assert_close(WAYS[way](ours, X), WAYS[way](plain, X))
+
+
+@pytest.mark.parametrize("transform", [lambda f, x: jvp(f, (x,), (x,))[1], lambda f, x: grad(f)(x)])
+def test_no_grad_holds_under_a_transform(transform):
+    """No further operator follows the call under no_grad, which would end the graph itself."""
+
+    def of(attention):
+        def function(x):
+            return (constant(attention, x, x, x) * x.square()).sum()
+
+        return gradient(lambda x: transform(function, x).square().sum(), leaf(X))
+
+    expected = of(lambda *qkv: reference.attention(*qkv, reference.Options())[0])
+    assert_close(of(ioattn.attention), expected)
+
+
+def test_no_grad_holds_for_merge():
+    def function(x):
+        out, lse = ioattn.attention(x, x, x, return_lse=True)
+        return (constant(ioattn.merge, [out, out], [lse, lse])[0] * x).sum()
+
+    assert not gradient(lambda x: (grad(function)(x) + 0 * x).sum(), leaf(X)).any()
+
+
+def test_sdpa_refuses_a_scale_with_a_tangent():
+    with pytest.raises(TypeError, match="scale"):
+        dual(lambda scale: ioattn.scaled_dot_product_attention(X, X, X, scale=scale), X.sum())
 
 
 def test_a_derivative_by_a_parameter_alone():

@@ -21,7 +21,7 @@ from ioattn._ops.operators import (
     slice_by_slice,
 )
 from ioattn._ops.shards import Shards, refuse_dtensors
-from ioattn._torch import dispatched, is_dtensor, transformed
+from ioattn._torch import dispatched, honouring_no_grad, is_dtensor, transformed
 
 
 def merge(
@@ -57,7 +57,7 @@ def merge(
     if out is not None:
         return out, _forward_into(out, outs, lses)
     if transformed() or (recorded(learns) and not dispatched()):
-        out, lse = _Merge.apply(len(outs), *outs, *lses)  # type: ignore[no-untyped-call]
+        out, lse = honouring_no_grad(_Merge.apply(len(outs), *outs, *lses))  # type: ignore[no-untyped-call]
     else:
         out, lse = _forward(outs, lses)
     return out, lse

@@ -27,9 +27,13 @@ from ioattn._ops.autograd import Gradients, differentiable, incoming
 from ioattn._ops.gradients import Saved, gradients, unpacked
 from ioattn._ops.operators import refuse
 from ioattn._ops.options import CAPTURED, joined
-from ioattn._torch import forward_mode_enabled
+from ioattn._torch import forward_mode_enabled, honouring_no_grad
 
 _CAPTURED = "tangents or second derivatives by the tensors that score_mod captures; use a bias"
+_THIRD = (
+    "third derivatives. A backward pass from a tangent takes one inside forward_ad.dual_level(), so"
+    " run it after that block"
+)
 
 
 class Point(NamedTuple):
@@ -103,7 +107,12 @@ class _Form:
         return self.takes_gradients + self.directions == 2
 
     def divide(self, flat: Sequence[Any]) -> tuple[Point, Any, list[Any]]:
-        """Gives the point, dout and dlse, and for each direction its tangents and their results."""
+        """Gives the point, dout and dlse, and for each direction its tangents and their results.
+
+        The point's three outputs come first. Runs of equal length follow, each with an entry for
+        every tensor of the call, and then one for the output and one for the LSE. The first run
+        has the tensors themselves with dout and dlse, and each later one is a direction.
+        """
         _, names, count = self.saved
         size = count + len(names) + 2
         runs = [tuple(flat[start : start + size]) for start in range(3, len(flat), size)]
@@ -123,14 +132,12 @@ def _apply(
     tensors = list(point.tensors)
     for place, name in enumerate([""] * count + list(names)):
         if form.is_second and (place < count or name in tangents.PARAMETERS):
-            tensors[place] = _Limit.apply(tensors[place], "third derivatives")  # type: ignore[no-untyped-call]
+            tensors[place] = _Limit.apply(tensors[place], _THIRD)  # type: ignore[no-untyped-call]
         elif name in CAPTURED["score_mod"] and tensors[place].is_floating_point():
             tensors[place] = _Limit.apply(tensors[place], _CAPTURED)  # type: ignore[no-untyped-call]
     flat = [x for direction in directions for x in direction]
-    results: Gradients = _Derivative.apply(  # type: ignore[no-untyped-call]
-        form, *_detached(point.outputs), *tensors, *(given or (None, None)), *flat
-    )
-    return results
+    arguments = *_detached(point.outputs), *tensors, *(given or (None, None)), *flat
+    return honouring_no_grad(_Derivative.apply(form, *arguments))  # type: ignore[no-untyped-call]
 
 
 class _Limit(Function):
@@ -191,9 +198,9 @@ class _Derivative(Function):
         found += _derivative(point, None, every) if needs_given and any(needs_given) else [None] * 2
         for i, needed in enumerate(needs_directions):
             found += *by_inputs(needed[:-2], every[:i] + every[i + 1 :]), None, None
-        every_need = ctx.needs_input_grad[4:]
-        return *[None] * 4, *(
-            x if need else None for x, need in zip(found, every_need, strict=True)
+        found = [None] * (1 + len(point.outputs)) + found  # The form and the outputs get none.
+        return tuple(
+            x if need else None for x, need in zip(found, ctx.needs_input_grad, strict=True)
         )
 
     @staticmethod

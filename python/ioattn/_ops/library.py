@@ -16,7 +16,7 @@ from ioattn._ops.operators import Batched
 from ioattn._ops.options import Options, joined, split
 from ioattn._ops.schema import OPTION_NAMES, is_extended, unflatten
 from ioattn._ops.vmap import within_the_batch
-from ioattn._torch import hidden_from_compiler, in_forward_mode, transformed
+from ioattn._torch import hidden_from_compiler, honouring_no_grad, in_forward_mode, transformed
 
 _ARGUMENT_NAMES = "q", "k", "v", "with_lse", "with_rest", *OPTION_NAMES
 
@@ -28,9 +28,13 @@ def attend(
     operator: Callable[..., Any] = passes.call_operator
     # Their tensors need not say that they require a gradient.
     if transformed() or (in_forward_mode() and not torch.compiler.is_compiling()):
-        operator, learns = _Transformable.apply, True
+        operator, learns = _transformable, True
     with_rest = learns and needs_rest(q, options)
     return passes.dispatch_forward(operator, q, k, v, options, with_lse or learns, with_rest)
+
+
+def _transformable(*arguments: Any) -> tuple[Tensor, ...]:
+    return honouring_no_grad(_Transformable.apply(*arguments))  # type: ignore[no-untyped-call]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -37,7 +37,7 @@ def define(
 
         def guarded(*arguments: Any) -> Any:
             if carries_tangents():
-                refuse(name, FORWARD_MODE)
+                refuse(name, f"{FORWARD_MODE} of its operator, as in a compiled or exported graph")
             return kernel(*arguments)
 
         return guarded

@@ -43,6 +43,7 @@ class Tangents(NamedTuple):
 
 #: So many of a direction's tensors, its first, have a batch axis.
 _BATCHED = len(Tangents._fields) - len(PARAMETERS)
+_AT, _OTHERS = len(ForwardPass._fields), len(PARAMETERS)
 _NO_DIRECTION = (None,) * len(Tangents._fields)
 
 
@@ -85,7 +86,7 @@ def options_among(arguments: Sequence[Any]) -> Options:
 
 
 def has_two_directions(arguments: Sequence[Any]) -> bool:
-    return arguments[len(ForwardPass._fields) + _BATCHED] is not None
+    return arguments[_AT + _BATCHED] is not None
 
 
 def _take(arguments: Sequence[Any], *counts: int) -> list[list[Any]]:
@@ -99,7 +100,9 @@ def _for_binding(batched: Sequence[Any], parameters: Sequence[Any]) -> tuple[Any
 
 
 def _tangent_kernel(runs: bool, *arguments: Any) -> Results:
-    given, first, second, of_first, of_second = _take(arguments, 6, _BATCHED, _BATCHED, 2, 2)
+    given, first, second, of_first, of_second = _take(
+        arguments, _AT, _BATCHED, _BATCHED, _OTHERS, _OTHERS
+    )
     at = ForwardPass(*given)
     results = at.out.new_empty(at.out.shape), at.lse.new_empty(at.lse.shape)
     if runs:
@@ -111,7 +114,9 @@ def _tangent_kernel(runs: bool, *arguments: Any) -> Results:
 
 
 def _backward_tangent_kernel(runs: bool, *arguments: Any) -> Results:
-    at, (dout, dlse), batched, parameters, flags = _take(arguments, 6, 2, _BATCHED, 2, 2)
+    at, (dout, dlse), batched, parameters, flags = _take(
+        arguments, _AT, 2, _BATCHED, _OTHERS, _OTHERS
+    )
     (q, k, v, out, lse, rest), options = at, options_among(arguments)
     (dq, dk, dv), learned = new_gradients(q, k, v, options, list(compress(PARAMETERS, flags)))
     dbias, dsinks = map(learned.get, PARAMETERS)
@@ -129,12 +134,14 @@ def _vmap(operator: Any, count: int, others: int, info: Any, axes: Any, *argumen
     return within_the_batch(operator, count, others, True, info, axes, *arguments)
 
 
-def _define(name: str, batched: Sequence[str], others: str, results: int, kernel: Any) -> Any:
+def _define(
+    name: str, batched: Sequence[str], others: Sequence[str], results: int, kernel: Any
+) -> Any:
     """`batched` and `others` are the arguments between those of a forward pass and the options."""
     tensors = [f"Tensor? {each}" for each in (*ForwardPass._fields, *batched)]
-    schema = f"({', '.join(tensors)}, {others}, {with_extensions(OPTIONS_SCHEMA)})"
+    schema = f"({', '.join([*tensors, *others, with_extensions(OPTIONS_SCHEMA)])})"
     operator = define(name, schema, results, partial(kernel, True), partial(kernel, False))
-    operator.register_vmap(partial(_vmap, operator, len(tensors), others.count(",") + 1))
+    operator.register_vmap(partial(_vmap, operator, len(tensors), len(others)))
     no_derivative("attention", operator)
     return operator
 
@@ -142,14 +149,14 @@ def _define(name: str, batched: Sequence[str], others: str, results: int, kernel
 _tangent = _define(
     "attention_tangent",
     [f"{name}_{n}" for n in (1, 2) for name in Tangents._fields[:_BATCHED]],
-    "Tensor? bias_1, Tensor? sinks_1, Tensor? bias_2, Tensor? sinks_2",
+    [f"Tensor? {name}_{n}" for n in (1, 2) for name in PARAMETERS],
     2,
     _tangent_kernel,
 )
 _backward_tangent = _define(
     "attention_backward_tangent",
     ["dout", "dlse", *(f"{name}_1" for name in Tangents._fields[:_BATCHED])],
-    "Tensor? bias_1, Tensor? sinks_1, bool with_dbias, bool with_dsinks",
+    [*(f"Tensor? {name}_1" for name in PARAMETERS), *(f"bool with_d{x}" for x in PARAMETERS)],
     5,
     _backward_tangent_kernel,
 )

@@ -4,9 +4,11 @@ import sys
 from typing import Any, Literal
 
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ioattn._ops.arguments import flag, wrong_type
 from ioattn._ops.options import Keywords
+from ioattn._torch import in_forward_mode
 from ioattn.compat._sdpa.dense import attend_dense
 from ioattn.compat._sdpa.nested import attend_nested
 
@@ -89,6 +91,8 @@ def scaled_dot_product_attention(
 def _number(value: Any) -> Any:
     """PyTorch also takes a bool, or a constant tensor with no axes, for a float."""
     constant = isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad
+    if constant and in_forward_mode():
+        constant = forward_ad.unpack_dual(value).tangent is None  # type: ignore[no-untyped-call]
     return float(value) if constant or isinstance(value, bool) else value
 
 
