@@ -101,31 +101,36 @@ def texts_of(samples):
 
 
 @pytest.mark.parametrize(
-    ("parts", "sizes"), [([""], (34, 2, 4)), (["train/", "test/"], (36, 4, 40))]
+    ("parts", "sizes"),
+    [([""], (34, 2, 4)), (["train/", "test/"], (36, 4, 40)), (["Training/", "val/"], (36, 4, 40))],
 )
 def test_each_document_is_in_one_set_with_its_label(tmp_path, parts, sizes):
     files = labelled(20, *parts)
     litter = {f"{parts[0]}{x}": b"\xff" for x in ("no/.DS_Store", "no/Thumbs.db", "urls.txt")}
-    unlabelled = {"train/unsup/0.txt": "?"} if len(parts) > 1 else {"__MACOSX/no/x": b"\xff"}
+    unlabelled = {f"{parts[0]}unsup/0.txt": "?", "__MACOSX/no/x": b"\xff"}
     task = folders.read_documents("", write_files(tmp_path, files | litter | unlabelled), 100)
     sets = task.training, task.validation, task.test
     assert tuple(map(len, sets)) == sizes
     assert sorted(text for each in sets for text in texts_of(each)) == sorted(files.values())
     for each in sets:
         assert [text.startswith("yes") for text in texts_of(each)] == each.labels.tolist()
-    assert all(("test/" in text) == (len(parts) > 1) for text in texts_of(task.test))
+    assert all(parts[-1] in text for text in texts_of(task.test))
+    assert "0 equal a training one. The classes are 'no', 'yes'," in task.describe()
 
 
 def test_documents_from_windows_are_the_same_and_are_cut(tmp_path):
     files = dict.fromkeys(labelled(3, ""), "\ufeffa\r\nb\r\nc".encode())
     task = folders.read_documents("", write_files(tmp_path, files), 4)
     assert texts_of(task.test) == ["a\nb\n"] * 2
+    assert task.repeated == 2
 
 
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
         ({"a.txt": "", "b.txt": ""}, "needs a folder of files for each of two or more labels"),
+        (labelled(3, "2020/", "2021/"), "hides which are the labels"),
+        (dict.fromkeys(labelled(3, ""), ""), "only empty files"),
         (labelled(2, ""), "has 2 files; a label needs 3"),
         (labelled(3, "train/", "test/") | {"test/maybe/0": ""}, "label maybe in only one"),
         (labelled(3, "") | {"no/x": "é".encode("latin-1")}, "x cannot be read as UTF-8"),

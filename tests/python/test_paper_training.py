@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 
 def test_standard_attention_and_ioattn_are_one_model_that_ignores_padding(device):
     samples = listops.draw(64, 6, seed=0).cut(64, torch.device(device))
-    task = Task("", samples, samples, samples, 10)
+    task = Task("", samples, samples, samples, listops.CLASSES)
     recipe = classifier.Recipe(Layers(2, 2, 16, 16), 64, 6, 1, block=16)
     real = torch.arange(64, device=device) < samples.lengths[:, None]
     noisy = Samples(samples.tokens.where(real, 7), samples.lengths, samples.labels)

@@ -41,7 +41,7 @@ class Classifier(nn.Module):
         self.places = torch.arange(task.test.tokens.shape[1], device=device)
         self.body = Transformer(layers, BYTE_VALUES, layers.hidden)
         self.learned = nn.Parameter(torch.zeros(len(self.places), layers.width))
-        self.head = nn.Sequential(nn.GELU(), nn.Linear(layers.hidden, task.classes))
+        self.head = nn.Sequential(nn.GELU(), nn.Linear(layers.hidden, len(task.classes)))
         self.is_padded = task.side is None
         if task.side is None:
             self.rotary = positions.along_sequence(len(self.places), layers.dim, device)

@@ -17,7 +17,7 @@ from ioattn.paper import positions
 from ioattn.paper.experiment import ExperimentContext
 from ioattn.paper.model import Layers, Transformer
 from ioattn.paper.tasks import corpus, packages
-from ioattn.paper.training import Job, shuffled, train
+from ioattn.paper.training import Job, Point, shuffled, train
 
 SEEDS = 0, 1
 
@@ -67,11 +67,12 @@ def run(
     }
     for each, context in ctx.cases(list(product(seeds, size.contexts)), "models"):
         job = _job(size, context, learned, held, steps, each)
-        losses.put(context, f"seed {each}", _learn(ctx, job, curves[each], f"context {context}"))
+        trained = train(ctx, job, partial(_show, curves[each], f"context {context}"))
+        losses.put(context, f"seed {each}", trained.test)
 
 
-def _learn(ctx: ExperimentContext, job: Job, chart: Chart, series: str) -> float:
-    return train(ctx, job, lambda point: chart.put(point.step, series, point.validation)).test
+def _show(chart: Chart, series: str, point: Point) -> None:
+    chart.put(point.step, series, point.validation)
 
 
 def _job(size: Size, context: int, learned: Tensor, held: Tensor, steps: int, seed: int) -> Job:

@@ -88,6 +88,9 @@ def _sources(
         "ListOps", *generated(expressions, splits["listops"], seed), classes=listops.CLASSES
     )
     sources["pathfinder"] = lambda: Task(
-        "Pathfinder", *generated(pictures, splits["pathfinder"], seed), classes=2, side=IMAGE_SIDE
+        "Pathfinder",
+        *generated(pictures, splits["pathfinder"], seed),
+        classes=pathfinder.CLASSES,
+        side=IMAGE_SIDE,
     )
     return sources

@@ -91,8 +91,8 @@ def _describe(ctx: ExperimentContext, recipe: Recipe) -> None:
     )
     ctx.note(
         f"Each pixel is a token, embedded from the {STEM} by {STEM} around it, with 2-D rotary "
-        f"positions. The layers see {', '.join(map(str, recipe.reaches))} patches of "
-        f"{PATCH} pixels in each direction."
+        f"positions. In patches of {PATCH} pixels, the layers reach this far: "
+        f"{', '.join(map(str, recipe.reaches))}."
     )
     ctx.note(
         "Training draws fresh images of growing difficulty, and also learns how many discs lie on "

@@ -13,7 +13,7 @@ RECIPE = Recipe(
     reaches=[1] * 12,
     stages=[
         Stage(SMALL._replace(dashes=3), 64, 0.1),
-        Stage(SMALL._replace(dashes=6), 64, 0.2),
+        Stage(SMALL._replace(dashes=5), 64, 0.2),
         Stage(PATH_X._replace(dashes=10), 16, 0.2),
         Stage(PATH_X, 16, 0.5),
     ],

@@ -1,5 +1,6 @@
 """Reads the text that a language model learns."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import Tensor
 from ioattn.bench.errors import UsageError
 
 BYTE_VALUES = 256
+HELD_OUT = 10  # About one part in this many is held out.
 #: File managers and archivers leave these among a user's files.
 LITTER = "thumbs.db", "desktop.ini", "__macosx", "__pycache__"
 
@@ -35,6 +37,11 @@ def files_under(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, onerror=fail):
         folders[:] = sorted(filter(is_content, folders))
         yield from filter(Path.is_file, (Path(parent, x) for x in sorted(names) if is_content(x)))
+
+
+def lot(path: Path) -> bytes:
+    """Sorting by it shuffles paths, in the same way on every machine."""
+    return hashlib.sha256(bytes(Path(*path.parts[-2:]))).digest()
 
 
 def require_tokens(path: Path, count: int, least: int) -> None:

@@ -4,7 +4,6 @@ Those folders lie either in `train` and `test`, or in the folder itself. Then ev
 held out for the test. Every tenth training file is held out for the learning curve.
 """
 
-import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -17,7 +16,9 @@ from ioattn.bench.errors import UsageError
 from ioattn.paper.tasks import corpus
 from ioattn.paper.tasks.samples import Samples, Task
 
-HELD_OUT = 10  # One file in this many is held out.
+#: Of each, the first folder that exists is read.
+TRAINING, TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation", "dev")
+UNLABELLED = "unsup"  # IMDb keeps its reviews without a label there.
 FEWEST = 3  # A label needs a file for each of the three sets.
 
 Labelled = list[tuple[Path, int]]
@@ -52,61 +53,74 @@ def _read(
 ) -> Task:
     labels = _files_by_label(folder)
     sets: list[Labelled] = [[], [], []]
-    for label, files in enumerate(labels):
+    for label, files in enumerate(labels.values()):
         for chosen, some in zip(sets, files, strict=True):
             chosen += [(path, label) for path in some[:most]]
     for chosen in sets:
-        chosen.sort(key=lambda each: _lot(each[0]))
+        chosen.sort(key=lambda each: corpus.lot(each[0]))
     every = [each for chosen in sets for each in chosen]
     contents = [read(path) for path, _ in tqdm(every, "reading", unit="file", leave=False)]
+    if not any(contents):
+        raise UsageError(f"{folder} has only empty files")
     samples = _padded(contents, [label for _, label in every])
     first, second = len(sets[0]), len(sets[0]) + len(sets[1])
-    return Task(name, samples[:first], samples[first:second], samples[second:], len(labels), side)
+    learned = set(contents[:first])
+    repeated = sum(content in learned for content in contents[second:])
+    parts = samples[:first], samples[first:second], samples[second:]
+    return Task(name, *parts, list(labels), side, repeated)
 
 
-def _files_by_label(folder: Path) -> list[tuple[Sequence[Path], ...]]:
+def _files_by_label(folder: Path) -> dict[str, tuple[Sequence[Path], ...]]:
     """Gives each label's files for training, for validation and for the test."""
     top = _subfolders(folder)
-    if "train" in top and "test" in top:
-        learned, tested = _subfolders(top["train"]), _subfolders(top["test"])
-        learned.pop("unsup", None)  # IMDb keeps its reviews without a label there.
-        if unmatched := sorted(learned.keys() ^ tested.keys()):
-            raise UsageError(f"{folder} has the label {unmatched[0]} in only one of train and test")
-        splits = [(_files(learned[x], FEWEST - 1), _files(tested[x], 1)) for x in learned]
+    lowered = {name.lower(): path for name, path in top.items()}
+    learned, tested = ([lowered[x] for x in names if x in lowered] for names in (TRAINING, TEST))
+    if learned and tested:
+        of_learned, of_tested = _subfolders(learned[0]), _subfolders(tested[0])
+        if unmatched := sorted(of_learned.keys() ^ of_tested.keys()):
+            raise UsageError(
+                f"{folder} has the label {unmatched[0]} in only one of {learned[0].name} and "
+                f"{tested[0].name}"
+            )
+        splits = {
+            x: (_files(y, FEWEST - 1), _files(of_tested[x], 1)) for x, y in of_learned.items()
+        }
     else:
-        splits = [_hold_out(_files(each, FEWEST)) for each in top.values()]
+        inner = [_subfolders(each).keys() for each in top.values()]
+        if inner and len(inner[0]) > 1 and all(each == inner[0] for each in inner):
+            raise UsageError(
+                f"{folder} has the same folders in each of its own, which hides which are the "
+                "labels; name the outer ones train and test"
+            )
+        splits = {name: _hold_out(_files(each, FEWEST)) for name, each in top.items()}
     if len(splits) < 2:
         raise UsageError(
             f"{folder} needs a folder of files for each of two or more labels, either in itself or "
             "in its folders train and test"
         )
-    return [(*_hold_out(training), test) for training, test in splits]
+    return {name: (*_hold_out(training), test) for name, (training, test) in splits.items()}
 
 
 def _subfolders(folder: Path) -> dict[str, Path]:
-    return {x.name: x for x in sorted(folder.iterdir()) if x.is_dir() and corpus.is_content(x.name)}
+    entries = (x for x in sorted(folder.iterdir()) if x.is_dir() and x.name != UNLABELLED)
+    return {x.name: x for x in entries if corpus.is_content(x.name)}
 
 
 def _files(folder: Path, fewest: int) -> list[Path]:
-    files = sorted(corpus.files_under(folder), key=_lot)
+    files = sorted(corpus.files_under(folder), key=corpus.lot)
     if len(files) < fewest:
         raise UsageError(f"{folder} has {len(files)} files; a label needs {fewest} there")
     return files
 
 
-def _lot(path: Path) -> bytes:
-    """Sorting by it shuffles files, in the same way on every machine."""
-    return hashlib.sha256(bytes(Path(*path.parts[-2:]))).digest()
-
-
 def _hold_out(files: list[Path]) -> tuple[list[Path], list[Path]]:
-    count = max(1, len(files) // HELD_OUT)
+    count = max(1, len(files) // corpus.HELD_OUT)
     return files[count:], files[:count]
 
 
 def _padded(contents: Sequence[bytes], labels: Sequence[int]) -> Samples:
     lengths = torch.tensor([len(content) for content in contents], dtype=torch.int32)
-    tokens = np.zeros((len(contents), max(1, int(lengths.max()))), np.uint8)
+    tokens = np.zeros((len(contents), int(lengths.max())), np.uint8)
     for row, content in zip(tokens, contents, strict=True):
         row[: len(content)] = np.frombuffer(content, np.uint8)
     return Samples(torch.from_numpy(tokens), lengths, torch.tensor(labels))

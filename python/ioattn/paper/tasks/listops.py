@@ -5,8 +5,8 @@ import torch
 from ioattn._native import _core
 from ioattn.paper.tasks.samples import Samples
 
-CLASSES = 10
-SYMBOLS = (*"0123456789", "[MIN", "[MAX", "[MED", "[SM", "]")
+CLASSES = tuple("0123456789")
+SYMBOLS = (*CLASSES, "[MIN", "[MAX", "[MED", "[SM", "]")
 
 
 def draw(longest: int, count: int, seed: int) -> Samples:

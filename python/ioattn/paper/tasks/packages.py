@@ -1,7 +1,5 @@
 """Divides a file, or a folder of packages, into text to learn and text to hold out."""
 
-import hashlib
-import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +10,6 @@ from ioattn.bench.errors import UsageError
 from ioattn.paper.tasks import corpus
 
 SUFFIXES = ".py", ".txt", ".md"
-HELD_OUT = 10  # About one part in this many is held out.
 MOST_HELD_OUT = 2**23  # More bytes than these would only lengthen the test.
 
 Parts = tuple[str, ...]  #: They are those of a path within the folder.
@@ -29,7 +26,7 @@ def split(path: Path, suffixes: Collection[str], least: int) -> Split:
     if not path.is_dir():
         text = corpus.read_text(path).encode()
         corpus.require_tokens(path, len(text), 2 * least)
-        held = max(least, min(len(text) // HELD_OUT, MOST_HELD_OUT))
+        held = max(least, min(len(text) // corpus.HELD_OUT, MOST_HELD_OUT))
         return Split(text[:-held], text[-held:], ["The text's end is held out."])
     texts, notes = _read(path, suffixes)
     packages = _packages(texts)
@@ -65,7 +62,9 @@ def _read(folder: Path, suffixes: Collection[str]) -> tuple[dict[Parts, bytes], 
     copies = len(files) - len(places) - len(unreadable)
     notes = [f"Of {len(files)} files, {copies} are left out as copies."]
     if unreadable:
-        notes.append(f"So are {len(unreadable)} that are no UTF-8, such as {min(unreadable)!r}.")
+        notes.append(
+            f"Files that are not UTF-8 are left out: {len(unreadable)}, with {min(unreadable)!r}."
+        )
     return {parts: text for text, parts in places.items()}, notes
 
 
@@ -78,7 +77,7 @@ def _packages(texts: dict[Parts, bytes], depth: int = 1) -> dict[Parts, bytes]:
     packages: dict[Parts, bytes] = {}
     total = sum(map(len, texts.values()))
     for name, group in groups.items():
-        if len(group) > 1 and sum(map(len, group.values())) > total - total // HELD_OUT:
+        if len(group) > 1 and sum(map(len, group.values())) > total - total // corpus.HELD_OUT:
             packages |= _packages(group, depth + 1)
         else:
             packages[name] = b"".join(group.values())
@@ -87,16 +86,12 @@ def _packages(texts: dict[Parts, bytes], depth: int = 1) -> dict[Parts, bytes]:
 
 def _choose(sizes: dict[Parts, int], least: int) -> list[Parts]:
     """Takes small packages in a fixed random order, and larger ones only if it must."""
-    wanted = max(least, min(sum(sizes.values()) // HELD_OUT, MOST_HELD_OUT))
+    wanted = max(least, min(sum(sizes.values()) // corpus.HELD_OUT, MOST_HELD_OUT))
     small, total = wanted // 4, 0
     chosen = []
-    for name in sorted(sizes, key=lambda x: (max(sizes[x], small), _lot(x))):
+    for name in sorted(sizes, key=lambda x: (max(sizes[x], small), corpus.lot(Path(x[-1])))):
         if total >= wanted or (total >= least and sizes[name] > wanted):
             break
         chosen.append(name)
         total += sizes[name]
     return chosen
-
-
-def _lot(name: Parts) -> bytes:
-    return hashlib.sha256(os.fsencode(name[-1])).digest()

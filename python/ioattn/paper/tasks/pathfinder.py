@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ioattn._native import _core
 
+CLASSES = "apart", "joined"
 AT_ONCE = 1024  # Ctrl-C is answered after so many images.
 
 

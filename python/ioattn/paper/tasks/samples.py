@@ -8,6 +8,7 @@ from torch import Tensor
 
 #: Held-out samples are generated from the first two seeds, and a run's own from those after.
 TEST_SEED, VALIDATION_SEED, FIRST_TRAINING_SEED = range(3)
+NAMED = 10  # A description names at most this many classes.
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,9 @@ class Task:
     training: Samples
     validation: Samples  #: The learning curve is measured on these.
     test: Samples
-    classes: int
+    classes: Sequence[str]  #: A label indexes these names.
     side: int | None = None  #: The tokens are the rows of a square image of this side.
+    repeated: int = 0  #: So many test samples equal a training one.
 
     def cut(self, length: int, device: torch.device) -> "Task":
         return replace(
@@ -57,9 +59,13 @@ class Task:
 
     def describe(self) -> str:
         share = self.test.labels.bincount().max() / len(self.test)
+        names = ", ".join(map(repr, self.classes[:NAMED])) + " and more" * (
+            len(self.classes) > NAMED
+        )
         return (
-            f"{self.name} has {len(self.training)} training and {len(self.test)} test samples of "
-            f"{self.classes} classes, of which the commonest has {share:.1%}."
+            f"{self.name} has {len(self.training)} training and {len(self.test)} test samples, of "
+            f"which {self.repeated} equal a training one. The classes are {names}, and the "
+            f"commonest has {share:.1%}."
         )
 
 
