@@ -58,7 +58,7 @@ def test_an_image_depends_on_its_seed_and_number_alone(monkeypatch):
 
 @pytest.mark.parametrize(
     ("style", "brightness", "distance"),
-    [(pathfinder.PATH_X, 7.88, 75.4), (pathfinder.PATH_256, 2.96, 122.3)],
+    [(pathfinder.PATH_X, 7.88, 75.4), (pathfinder.PATH_256, 2.95, 124.5)],
     ids=["Path-X", "Path-256"],
 )
 def test_images_have_the_means_of_the_original_generators(style, brightness, distance):

@@ -28,7 +28,7 @@ class Checkpoints:
         digest = hashlib.sha256()
         for each in settings:
             if isinstance(each, Tensor):
-                digest.update(each.cpu().contiguous().numpy())
+                digest.update(each.cpu().contiguous().numpy().data)
             else:
                 digest.update(repr(each).encode())
         stem = re.sub(r"\W+", "-", name.lower())

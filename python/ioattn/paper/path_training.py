@@ -136,7 +136,6 @@ def _pixel_job(name: str, recipe: Recipe, held: Sequence[Pictures], seed: int) -
 
 
 def _marker_job(recipe: Recipe, held: Sequence[Pictures], seed: int) -> Job:
-    """The model is even told which disc is at a start, which an image does not show."""
     device, style, batch = held[0].labels.device, recipe.stages[-1].style, recipe.marker_batch
     torch.manual_seed(seed)
     model = nn.Sequential(
@@ -145,7 +144,9 @@ def _marker_job(recipe: Recipe, held: Sequence[Pictures], seed: int) -> Job:
     model.to(device)
 
     def logits_of(pictures: Pictures) -> Tensor:
-        places = 4 * pictures.markers / style.side - 2
+        # An image does not show which disc is at a start, so they come in the order of the pixels.
+        order = (pictures.markers[:, :, 0] * style.side + pictures.markers[:, :, 1]).argsort()
+        places = 4 * pictures.markers.take_along_dim(order[:, :, None], 1) / style.side - 2
         distance = torch.linalg.vector_norm(places[:, 0] - places[:, 1], dim=1, keepdim=True)
         logits: Tensor = model(torch.cat([places.flatten(1), distance], 1))
         return logits[:, 0].float()
