@@ -150,6 +150,35 @@ typedef struct ioattn_forward_tensors {
   const ioattn_tensor* v_scale;
 } ioattn_forward_tensors;
 
+/// A direction in which a call's inputs change. tangents.h describes these two structs.
+typedef struct ioattn_tangents {
+  size_t struct_size;
+  const ioattn_tensor* q;
+  const ioattn_tensor* k;
+  const ioattn_tensor* v;
+  // These are optional.
+  const ioattn_tensor* bias;
+  const ioattn_tensor* sinks;
+  // Only second derivatives need these.
+  const ioattn_tensor* out;
+  const ioattn_tensor* lse;
+} ioattn_tangents;
+
+typedef struct ioattn_tangent_tensors {
+  size_t struct_size;
+  const ioattn_tensor* q;
+  const ioattn_tensor* k;
+  const ioattn_tensor* v;
+  const ioattn_tensor* out;
+  const ioattn_tensor* lse;
+  const ioattn_tangents* along;
+  const ioattn_tensor* out_tangent;
+  const ioattn_tensor* lse_tangent;
+  // The rest are optional.
+  const ioattn_tensor* lse_rest;
+  const ioattn_tangents* then_along;
+} ioattn_tangent_tensors;
+
 typedef struct ioattn_backward_tensors {
   size_t struct_size;
   const ioattn_tensor* q;
@@ -169,6 +198,7 @@ typedef struct ioattn_backward_tensors {
   /// It has an entry for each of score_mod's tensors, which is null if that needs no gradient.
   const ioattn_tensor* const* dcaptured;
   size_t num_dcaptured;
+  const ioattn_tangents* along;
 } ioattn_backward_tensors;
 
 typedef struct ioattn_rotary {
@@ -259,6 +289,9 @@ ioattn_status ioattn_plan_forward(const ioattn_forward_tensors* tensors,
 ioattn_status ioattn_plan_backward(const ioattn_backward_tensors* tensors,
                                    const ioattn_options* options, const ioattn_planning* planning,
                                    ioattn_plan** plan);
+ioattn_status ioattn_plan_tangent(const ioattn_tangent_tensors* tensors,
+                                  const ioattn_options* options, const ioattn_planning* planning,
+                                  ioattn_plan** plan);
 ioattn_status ioattn_plan_forward_with_cache(const ioattn_cache_tensors* tensors,
                                              const ioattn_options* options,
                                              const ioattn_planning* planning, ioattn_plan** plan);

@@ -72,6 +72,12 @@ ioattn_status ioattn_plan_backward(const ioattn_backward_tensors* tensors,
   return make_plan(planning, plan, tensors, options);
 }
 
+ioattn_status ioattn_plan_tangent(const ioattn_tangent_tensors* tensors,
+                                  const ioattn_options* options, const ioattn_planning* planning,
+                                  ioattn_plan** plan) {
+  return make_plan(planning, plan, tensors, options);
+}
+
 ioattn_status ioattn_plan_forward_with_cache(const ioattn_cache_tensors* tensors,
                                              const ioattn_options* options,
                                              const ioattn_planning* planning, ioattn_plan** plan) {

@@ -59,7 +59,22 @@ BackwardTensors Reader::read(const ioattn_backward_tensors* given) {
           .lse_rest = optional("lse_rest", t.lse_rest),
           .dbias = optional("dbias", t.dbias),
           .dsinks = optional("dsinks", t.dsinks),
-          .dcaptured = gradients("dcaptured", t.dcaptured, t.num_dcaptured)};
+          .dcaptured = gradients("dcaptured", t.dcaptured, t.num_dcaptured),
+          .along = read(t.along)};
+}
+
+TangentTensors Reader::read(const ioattn_tangent_tensors* given) {
+  const auto t = read_struct("tensors", given);
+  return {.q = tensor("q", t.q),
+          .k = tensor("k", t.k),
+          .v = tensor("v", t.v),
+          .out = tensor("out", t.out),
+          .lse = tensor("lse", t.lse),
+          .lse_rest = optional("lse_rest", t.lse_rest),
+          .along = *read(&required("along", t.along)),
+          .then_along = read(t.then_along),
+          .out_tangent = tensor("out_tangent", t.out_tangent),
+          .lse_tangent = tensor("lse_tangent", t.lse_tangent)};
 }
 
 CacheTensors Reader::read(const ioattn_cache_tensors* given) {
@@ -170,6 +185,18 @@ BlockMask Reader::read(const ioattn_block_mask* given, const char* name) {
   if (shapes_only_ && m.prepared == nullptr)
     mask.prepared = {.data = stand_in(), .bytes = std::numeric_limits<std::size_t>::max()};
   return mask;
+}
+
+std::optional<Tangents> Reader::read(const ioattn_tangents* given) {
+  if (given == nullptr) return std::nullopt;
+  const auto t = read_struct("along", given);
+  return Tangents{.q = tensor("q's tangent", t.q),
+                  .k = tensor("k's tangent", t.k),
+                  .v = tensor("v's tangent", t.v),
+                  .bias = optional("bias's tangent", t.bias, kNumbers),
+                  .sinks = optional("sinks' tangent", t.sinks, kNumbers),
+                  .out = optional("out's tangent", t.out),
+                  .lse = optional("lse's tangent", t.lse)};
 }
 
 Rotary Reader::read(const ioattn_rotary* given) {

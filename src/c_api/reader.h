@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <forward_list>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,6 +22,7 @@ class Reader {
 
   ForwardTensors read(const ioattn_forward_tensors* given);
   BackwardTensors read(const ioattn_backward_tensors* given);
+  TangentTensors read(const ioattn_tangent_tensors* given);
   CacheTensors read(const ioattn_cache_tensors* given);
   MergeTensors read(const ioattn_merge_tensors* given);
   MergeBackwardTensors read(const ioattn_merge_backward_tensors* given);
@@ -34,6 +36,7 @@ class Reader {
  private:
   using List = const ioattn_tensor* const*;
 
+  std::optional<Tangents> read(const ioattn_tangents* given);
   Rotary read(const ioattn_rotary* given);
 
   /// `dtypes` is what an error asks for.

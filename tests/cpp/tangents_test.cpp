@@ -1,4 +1,4 @@
-// The C++ interface to tangents and second derivatives, beside central differences.
+// The C and C++ interfaces to tangents and second derivatives, beside central differences.
 #include <gtest/gtest.h>
 #include <ioattn/ioattn.h>
 
@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <utility>
 #include <vector>
+
+#include "c_api/translator.h"
 
 namespace ioattn::central_differences {
 namespace {
@@ -43,9 +45,13 @@ struct Results {
   }
 };
 
+/// The test's parameter says whether to call through C.
 template <class Tensors>
 void run(const Tensors& tensors) {
-  const Plan planned = plan(tensors, {.causal = true, .softcap = 2.0});
+  const Options options = {.causal = true, .softcap = 2.0};
+  const Plan planned = plan(tensors, options);
+  if (::testing::WithParamInterface<bool>::GetParam())
+    return testing::c_run(testing::c_plan({}, tensors, options), Device{});
   std::vector<std::byte> memory(planned.workspace_size());
   planned.run({.data = memory.data(), .bytes = memory.size()});
 }
@@ -101,7 +107,7 @@ struct Point {
   Results results;
 };
 
-class TangentsTest : public ::testing::Test {
+class TangentsTest : public ::testing::TestWithParam<bool> {
  protected:
   [[nodiscard]] Point moved(double step) const {
     Inputs inputs = point.inputs;
@@ -125,28 +131,30 @@ class TangentsTest : public ::testing::Test {
   Results tangents = point.tangent(direction(along));
 };
 
-TEST_F(TangentsTest, OfTheOutputAndTheLse) {
+TEST_P(TangentsTest, OfTheOutputAndTheLse) {
   expect_derivative(tangents.out, [](const Point& at) { return at.results.out; });
   expect_derivative(tangents.lse, [](const Point& at) { return at.results.lse; });
 }
 
-TEST_F(TangentsTest, OfTangents) {
+TEST_P(TangentsTest, OfTangents) {
   Results of_other = point.tangent(direction(other));
   const Results found = point.tangent(direction(other, &of_other), direction(along, &tangents));
   expect_derivative(found.out, [&](Point at) { return at.tangent(direction(other)).out; });
   expect_derivative(found.lse, [&](Point at) { return at.tangent(direction(other)).lse; });
 }
 
-TEST_F(TangentsTest, OfGradients) {
+TEST_P(TangentsTest, OfGradients) {
   const Inputs found = point.gradients(other[0], direction(along, &tangents));
   for (std::size_t n = 0; n < found.size(); ++n)
     expect_derivative(found[n], [&](Point at) { return at.gradients(other[0])[n]; });
 }
 
-TEST_F(TangentsTest, SecondDerivativesNeedTheFirst) {
+TEST_P(TangentsTest, SecondDerivativesNeedTheFirst) {
   EXPECT_THROW(point.gradients(other[0], direction(along)), std::invalid_argument);
   EXPECT_THROW(point.tangent(direction(along), direction(along)), std::invalid_argument);
 }
+
+INSTANTIATE_TEST_SUITE_P(ThroughC, TangentsTest, ::testing::Bool());
 
 }  // namespace
 }  // namespace ioattn::central_differences

@@ -104,6 +104,8 @@ def test_cpp_options():
         ("Options", "options"),
         ("ForwardTensors", "forward_tensors"),
         ("BackwardTensors", "backward_tensors"),
+        ("Tangents", "tangents"),
+        ("TangentTensors", "tangent_tensors"),
         ("CacheTensors", "cache_tensors"),
         ("Rotary", "rotary"),
         ("MergeTensors", "merge_tensors"),

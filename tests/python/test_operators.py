@@ -13,6 +13,7 @@ from cache_harness import bits, cache_call, copy_to
 from cases import EVERYTHING, case
 from harness import Shape, attend, differentiate, learned_among, random_inputs
 from ioattn._native import _core
+from ioattn._ops.float8 import SCALES
 from ioattn._ops.options import Options
 from ioattn._ops.schema import OPTION_NAMES
 from ioattn.compat.flash_attn import flash_attn_func
@@ -286,6 +287,7 @@ def test_a_compiled_program_does_not_prepare_its_block_mask_again(monkeypatch):
 
 
 def test_every_option_reaches_the_operators():
-    """One that the schemas lacked would be off in compiled programs. The rest never reach them."""
+    """One that the schemas lacked would be off in compiled programs. The rest never reach them,
+    but for the scales, which are arguments of the 8-bit operator."""
     unlisted = Options.__annotations__.keys() - set(OPTION_NAMES)
-    assert unlisted == {"batch_invariant", "heads_first", "out_heads_first"}
+    assert unlisted == {"batch_invariant", "heads_first", "out_heads_first", *SCALES}

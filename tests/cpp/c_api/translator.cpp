@@ -126,7 +126,34 @@ ioattn_backward_tensors* Translator::operator()(const BackwardTensors& tensors) 
                                        .dbias = to_c(tensors.dbias),
                                        .dsinks = to_c(tensors.dsinks),
                                        .dcaptured = list(tensors.dcaptured),
-                                       .num_dcaptured = tensors.dcaptured.size()});
+                                       .num_dcaptured = tensors.dcaptured.size(),
+                                       .along = to_c(tensors.along)});
+}
+
+ioattn_tangents* Translator::operator()(const std::optional<Tangents>& along) {
+  if (!along) return nullptr;
+  Translator& to_c = *this;
+  return sized(ioattn_tangents{.q = to_c(along->q),
+                               .k = to_c(along->k),
+                               .v = to_c(along->v),
+                               .bias = to_c(along->bias),
+                               .sinks = to_c(along->sinks),
+                               .out = to_c(along->out),
+                               .lse = to_c(along->lse)});
+}
+
+ioattn_tangent_tensors* Translator::operator()(const TangentTensors& tensors) {
+  Translator& to_c = *this;
+  return sized(ioattn_tangent_tensors{.q = to_c(tensors.q),
+                                      .k = to_c(tensors.k),
+                                      .v = to_c(tensors.v),
+                                      .out = to_c(tensors.out),
+                                      .lse = to_c(tensors.lse),
+                                      .along = to_c(std::optional(tensors.along)),
+                                      .out_tangent = to_c(tensors.out_tangent),
+                                      .lse_tangent = to_c(tensors.lse_tangent),
+                                      .lse_rest = to_c(tensors.lse_rest),
+                                      .then_along = to_c(tensors.then_along)});
 }
 
 ioattn_cache_tensors* Translator::operator()(const CacheTensors& tensors) {

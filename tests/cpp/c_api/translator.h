@@ -28,6 +28,8 @@ class Translator {
   ioattn_options* operator()(const Options& options);
   ioattn_forward_tensors* operator()(const ForwardTensors& tensors);
   ioattn_backward_tensors* operator()(const BackwardTensors& tensors);
+  ioattn_tangents* operator()(const std::optional<Tangents>& along);
+  ioattn_tangent_tensors* operator()(const TangentTensors& tensors);
   ioattn_cache_tensors* operator()(const CacheTensors& tensors);
   ioattn_merge_tensors* operator()(const MergeTensors& tensors);
   ioattn_merge_backward_tensors* operator()(const MergeBackwardTensors& tensors);
@@ -62,6 +64,7 @@ class Translator {
 /// These give the function that plans each kind of call.
 inline auto* planner_of(const ForwardTensors& /*tensors*/) { return ioattn_plan_forward; }
 inline auto* planner_of(const BackwardTensors& /*tensors*/) { return ioattn_plan_backward; }
+inline auto* planner_of(const TangentTensors& /*tensors*/) { return ioattn_plan_tangent; }
 inline auto* planner_of(const CacheTensors& /*tensors*/) { return ioattn_plan_forward_with_cache; }
 inline auto* planner_of(const MergeTensors& /*tensors*/) { return ioattn_plan_merge; }
 inline auto* planner_of(const MergeBackwardTensors& /*tensors*/) {
