@@ -111,7 +111,7 @@ class Grower {
     for (int i = 0; i < 2 * places; ++i) {
       const Pixel start = {random_.between(border, last), random_.between(border, last)};
       if (occupancy_[start] > kFree) continue;
-      const Path path = start_at(start, heading);
+      Path path = start_at(start, heading);
       const Dash& dash = path.dashes.front();
       const bool fits = dash.box().grown(margin_).all([&](Pixel at) {
         return (is_inside(at, border) && occupancy_[at] <= kFree) || dash.halo(at, margin_) < 1;
