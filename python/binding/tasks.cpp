@@ -52,10 +52,9 @@ tasks::Style style_of(nanobind::handle style) {
           .distractor_brightness = real("distractor_brightness")};
 }
 
-void draw_listops(std::uint64_t seed, std::uint64_t first, int shortest,
-                  const Samples<std::uint8_t, 2>& tokens, const Samples<std::int32_t, 1>& lengths,
-                  const Samples<std::int64_t, 1>& values) {
-  draw_all(seed, first, tokens.shape(0), [&](std::size_t index, tasks::Random& random) {
+void draw_listops(std::uint64_t seed, int shortest, const Samples<std::uint8_t, 2>& tokens,
+                  const Samples<std::int32_t, 1>& lengths, const Samples<std::int64_t, 1>& values) {
+  draw_all(seed, 0, tokens.shape(0), [&](std::size_t index, tasks::Random& random) {
     const tasks::Expression drawn = draw_expression(shortest, sample_of(tokens, index), random);
     lengths(index) = drawn.length;
     values(index) = drawn.value;
@@ -82,8 +81,8 @@ void draw_pathfinder(std::uint64_t seed, std::uint64_t first, nanobind::handle g
 
 void bind_tasks(nanobind::module_& module) {
   using namespace nanobind::literals;
-  module.def("draw_listops", draw_listops, "seed"_a, "first"_a, "shortest"_a,
-             "tokens"_a.noconvert(), "lengths"_a.noconvert(), "values"_a.noconvert());
+  module.def("draw_listops", draw_listops, "seed"_a, "shortest"_a, "tokens"_a.noconvert(),
+             "lengths"_a.noconvert(), "values"_a.noconvert());
   module.def("draw_pathfinder", draw_pathfinder, "seed"_a, "first"_a, "style"_a,
              "pixels"_a.noconvert(), "marks"_a.noconvert(), "markers"_a.noconvert(),
              "labels"_a.noconvert());

@@ -17,6 +17,7 @@ OPERATORS = {
     "[MED": lambda operands: int(statistics.median(operands)),
     "[SM": lambda operands: sum(operands) % 10,
 }
+SYMBOLS = *"0123456789", *OPERATORS, "]"
 
 
 def value_of(symbols, first, depth=1):
@@ -31,7 +32,7 @@ def value_of(symbols, first, depth=1):
 def test_an_expression_has_its_label_as_its_value():
     samples = listops.draw(2000, 40, seed=5)
     for tokens, length, label in zip(samples.tokens, samples.lengths, samples.labels, strict=True):
-        symbols = (listops.SYMBOLS[token] for token in tokens[:length].tolist())
+        symbols = (SYMBOLS[token] for token in tokens[:length].tolist())
         assert value_of(symbols, next(symbols)) == label
         assert next(symbols, None) is None
         assert not tokens[length:].any()
@@ -62,6 +63,7 @@ def test_an_image_depends_on_its_seed_and_number_alone(monkeypatch):
     ids=["Path-X", "Path-256"],
 )
 def test_images_have_the_means_of_the_original_generators(style, brightness, distance):
+    """They are the means of 250 and of 1000 images from the generator of Linsley et al."""
     pictures = pathfinder.draw(style, 128, seed=0)
     assert pictures.pixels.float().mean() == pytest.approx(brightness, rel=0.03)
     apart = pictures.markers.diff(dim=1).float().norm(dim=2)

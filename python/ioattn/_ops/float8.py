@@ -43,7 +43,7 @@ def output_dtype(out: Tensor | None) -> torch.dtype:
 
 
 def with_dtype(q: Tensor, dtype: torch.dtype) -> Tensor:
-    """A stand-in without memory, after which the outputs are made."""
+    """A view of one element with q's shape and the output's dtype, for `new_outputs` to follow."""
     return q.new_empty((), dtype=dtype).expand(q.shape)
 
 
@@ -54,7 +54,7 @@ def attend(
     with_lse: bool,
     out: Tensor | None,
 ) -> Any:
-    """It returns what `eager.attend` does."""
+    """The output alone, or a tuple with the LSE and the largest scores if those are asked for."""
     q = inputs[0]
     given = {name: scale_of(name, x, q) for name, x in zip(SCALES, scales, strict=True)}
     present = {name: x for name, x in given.items() if x is not None}

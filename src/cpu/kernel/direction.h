@@ -1,12 +1,12 @@
 // The tangents of a tile's scores along one direction, once its weights are in scratch.scores_t.
-// These kernels take no operands in pairs.
+// Even for bf16 inputs, these kernels multiply in fp32 and use no bf16 dot products.
 #pragma once
 
 #include "cpu/kernel/recompute.h"
 
 namespace ioattn::cpu::IOATTN_ISA {
 
-/// A hidden score's tangents may be NaN.
+/// Gives 0 where the weight is 0, since a hidden score's tangent `x` may be NaN.
 template <class V>
 V unless_hidden(V weight, V x) {
   return weight == 0 ? V{} : x;

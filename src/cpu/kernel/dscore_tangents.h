@@ -9,7 +9,8 @@
 
 namespace ioattn::cpu::IOATTN_ISA {
 
-/// How far back through a score's stages its gradient is taken.
+/// A score's gradient is taken back through score_mod for dbias, and also through softcap for dQ
+/// and dK.
 enum class BackTo : std::uint8_t { bias, products };
 
 template <class T>

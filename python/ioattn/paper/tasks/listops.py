@@ -6,7 +6,6 @@ from ioattn._native import _core
 from ioattn.paper.tasks.samples import Samples
 
 CLASSES = tuple("0123456789")
-SYMBOLS = (*CLASSES, "[MIN", "[MAX", "[MED", "[SM", "]")
 
 
 def draw(longest: int, count: int, seed: int) -> Samples:
@@ -14,5 +13,5 @@ def draw(longest: int, count: int, seed: int) -> Samples:
     2000."""
     tokens = torch.empty(count, longest, dtype=torch.uint8)
     lengths, values = (torch.empty(count, dtype=dtype) for dtype in (torch.int32, torch.int64))
-    _core.draw_listops(seed, 0, longest // 4, tokens, lengths, values)
+    _core.draw_listops(seed, longest // 4, tokens, lengths, values)
     return Samples(tokens, lengths, values)

@@ -30,7 +30,8 @@ class Style(NamedTuple):
     distractor_dashes: int = 4
 
 
-#: These are the Long Range Arena's settings.
+#: These are the Long Range Arena's settings. At 32 pixels the original generator places about one
+#: of the five short paths, and ours most of them.
 PATHFINDER_32 = Style(32, 1, 7, 2, 1, 1, 0.5, 1.0, 1.5, 5, 1.5, 2.0)
 PATH_X = Style(128, 1, 20, 5, 2, 3, 1.5, 1.8, 3.0, 8, 0.9, 0.9)
 PATH_256 = Style(256, 22, 27, 5, 3, 3, 2.0, 1.8, 5.0, 7, 1.0, 1.0)
