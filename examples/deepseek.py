@@ -4,7 +4,7 @@ The model expands each token's 512 latent channels into a key and a value for ev
 two projections move to the queries and to the output. All heads then share one cached row of 576
 channels, whose first 512 are also the values.
 
-Needs `pip install transformers`, and downloads nothing. It runs on the CPU.
+Needs `pip install transformers`, and downloads nothing.
 """
 
 import sys
@@ -17,6 +17,10 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import apply_rotary_po
 
 import ioattn
 
+#: Turing has too little shared memory for 576 channels in float32.
+DEVICE = (
+    "cuda" if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] > 7 else "cpu"
+)
 BATCH, PROMPT, NEW_TOKENS = 2, 20, 12
 #: The attention has DeepSeek-V3's dims, which are the config's defaults. All else is small.
 CONFIG = DeepseekV3Config(
@@ -39,7 +43,7 @@ class LatentAttention(nn.Module):
         super().__init__()
         self.original = original
         width = CONFIG.kv_lora_rank + CONFIG.qk_rope_head_dim
-        self.cache = torch.empty(BATCH, PROMPT + NEW_TOKENS, 1, width)
+        self.cache = torch.empty(BATCH, PROMPT + NEW_TOKENS, 1, width, device=DEVICE)
         self.length = 0
         by_head = original.kv_b_proj.weight.unflatten(0, (CONFIG.num_attention_heads, -1))
         self.to_keys, self.to_values = by_head.split(
@@ -74,7 +78,7 @@ def generate(model: Any, prompts: Tensor) -> Tensor:
     """Returns the new tokens, which are chosen greedily."""
     for layer in model.model.layers:
         layer.self_attn = LatentAttention(layer.self_attn)
-    tokens, positions, made = prompts, torch.arange(PROMPT)[None], []
+    tokens, positions, made = prompts, torch.arange(PROMPT, device=DEVICE)[None], []
     for _ in range(NEW_TOKENS):
         logits = model(tokens, position_ids=positions, use_cache=False).logits
         tokens, positions = logits[:, -1:].argmax(dim=-1), positions[:, -1:] + 1
@@ -85,9 +89,9 @@ def generate(model: Any, prompts: Tensor) -> Tensor:
 @torch.no_grad()
 def main() -> None:
     torch.manual_seed(0)
-    model = DeepseekV3ForCausalLM(CONFIG).eval()
+    model = DeepseekV3ForCausalLM(CONFIG).eval().to(DEVICE)
     model.set_attn_implementation("eager")
-    prompts = torch.randint(CONFIG.vocab_size, (BATCH, PROMPT))
+    prompts = torch.randint(CONFIG.vocab_size, (BATCH, PROMPT)).to(DEVICE)
     expected = model.generate(
         prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=NEW_TOKENS, do_sample=False
     )[:, PROMPT:]

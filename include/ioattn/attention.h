@@ -30,7 +30,7 @@ struct ForwardTensors {
   Tensor lse_rest = {};
   /// Like lse, and optional: each row's largest visible score, or -inf. A sink does not count.
   Tensor max_scores = {};
-  /// On the CPU, q, k and v may all be float8_e4m3. out is then float16 or bfloat16, and its dtype
+  /// q, k and v may all be float8_e4m3. out is then float16 or bfloat16, and its dtype
   /// stands for q's in the options. A stored number stands for itself times its tensor's scale,
   /// which is positive, float32, and (batch, kv_heads), (kv_heads) or one value. It is 1 by
   /// default.

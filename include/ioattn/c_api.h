@@ -129,7 +129,7 @@ typedef struct ioattn_options {
   int32_t deterministic;
   int32_t allow_tf32;
   int32_t batch_invariant;
-  int32_t reserved;  ///< It must be zero.
+  int32_t allow_fp8;
 } ioattn_options;
 
 // The tensors of each call. An optional one that is not given is null.
@@ -276,6 +276,7 @@ typedef struct ioattn_planning {
   size_t struct_size;
   /// Lets any tensor's `data`, and a block mask's `prepared`, be null. Each then stands for aligned
   /// memory of its own. The plan tells its workspace's size and warms up, but does not run.
+  /// A latent cache needs an address, which its keys and values share.
   int32_t shapes_only;
   /// A run on the CPU uses at most this many threads. Zero stands for ioattn_cpu_threads().
   int32_t cpu_threads;

@@ -107,6 +107,9 @@ struct Options {
   /// Blocks in which mask_mod counts as true and is not evaluated. Their sizes are multiples of 64.
   /// With it, a call leaves the search for hidden tiles to `block_mask`. See classify_blocks().
   BlockMask full_blocks = {};
+  /// Lets a Hopper GPU quantise 16-bit inputs to 8 bits in a forward pass that gains by it. The
+  /// result is then no longer exact, and has no derivative.
+  bool allow_fp8 = false;
 };
 
 }  // namespace ioattn

@@ -11,9 +11,9 @@
 
 namespace ioattn {
 
-/// The largest v_dim, and on a GPU the largest dim.
+/// The largest v_dim.
 inline constexpr int kMaxHeadDim = 512;
-/// The largest dim on the CPU. Latent attention has keys of this many channels.
+/// The largest dim of queries and keys. Latent attention has this many channels.
 inline constexpr int kMaxKeyDim = 576;
 
 /// float8_e4m3 is for caches and for the inputs of a forward pass. It is the format without

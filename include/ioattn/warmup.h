@@ -43,6 +43,8 @@ struct Model {
   Function mask_mod = {};
   /// It is empty, or says of each tensor of score_mod whether training gives it a gradient.
   std::vector<bool> learned = {};
+  bool fp8_inputs = false;  ///< q, k and v may be float8_e4m3, with an output of `dtype`.
+  bool allow_fp8 = false;
 };
 
 struct WarmupCounts {

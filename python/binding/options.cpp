@@ -97,7 +97,7 @@ bool read_scalar(const Entry& entry, CallOptions& o) {
          entry.read("left", o.window.left) || entry.read("right", o.window.right) ||
          entry.read("dropout_p", o.dropout_p) || entry.read("softcap", o.softcap) ||
          entry.read("deterministic", o.deterministic) || entry.read("allow_tf32", o.allow_tf32) ||
-         entry.read("batch_invariant", o.batch_invariant);
+         entry.read("batch_invariant", o.batch_invariant) || entry.read("allow_fp8", o.allow_fp8);
 }
 
 bool read_tensor(const Entry& entry, CallOptions& o) {

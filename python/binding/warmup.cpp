@@ -21,8 +21,8 @@ void bind_warmup(nanobind::module_& module, Exchange torch) {
       [torch](std::optional<int> gpu, nb::handle dtype, int dim, int v_dim, nb::handle cache_dtype,
               nb::handle bias, bool window, bool mask, bool block_mask, bool alibi, bool softcap,
               bool sinks, bool dropout, bool allow_tf32, bool training, bool deterministic,
-              bool unaligned, bool return_max, const nb::dict& functions,
-              std::vector<bool> learned) {
+              bool unaligned, bool return_max, bool fp8_inputs, bool allow_fp8,
+              const nb::dict& functions, std::vector<bool> learned) {
         const auto dtype_if_given = [&](const char* name, nb::handle like, const char* allowed) {
           const Tensor view = torch.view(name, like, allowed);
           return view.given() ? std::optional(view.dtype) : std::nullopt;
@@ -49,15 +49,17 @@ void bind_warmup(nanobind::module_& module, Exchange torch) {
             .max_scores = return_max,
             .score_mod = traced.score_mod,
             .mask_mod = traced.mask_mod,
-            .learned = std::move(learned)};
+            .learned = std::move(learned),
+            .fp8_inputs = fp8_inputs,
+            .allow_fp8 = allow_fp8};
         const nb::gil_scoped_release release;
         const WarmupCounts counts = warmup(model);
         return std::tuple(counts.kernels, counts.compiled, counts.from_disk);
       },
       "gpu"_a.none(), "dtype"_a, "dim"_a, "v_dim"_a, "cache_dtype"_a.none(), "bias"_a.none(),
       "window"_a, "mask"_a, "block_mask"_a, "alibi"_a, "softcap"_a, "sinks"_a, "dropout"_a,
-      "allow_tf32"_a, "training"_a, "deterministic"_a, "unaligned"_a, "return_max"_a, "functions"_a,
-      "learned"_a);
+      "allow_tf32"_a, "training"_a, "deterministic"_a, "unaligned"_a, "return_max"_a,
+      "fp8_inputs"_a, "allow_fp8"_a, "functions"_a, "learned"_a);
   module.def("forbid_compiles", forbid_compiles, "forbid"_a);
 }
 

@@ -14,7 +14,7 @@ from ioattn.transformers._config import dtype_of, layers_of
 _T = TypeVar("_T")
 _SWITCHES = (
     *("window", "mask", "block_mask", "alibi", "softcap", "sinks", "dropout", "allow_tf32"),
-    *("training", "deterministic", "unaligned", "return_max"),
+    *("training", "deterministic", "unaligned", "return_max", "fp8_inputs", "allow_fp8"),
 )
 
 
@@ -50,6 +50,8 @@ def warmup(
     deterministic: bool | None = None,
     unaligned: bool = False,
     return_max: bool = False,
+    fp8_inputs: bool = False,
+    allow_fp8: bool = False,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
 ) -> WarmupCounts:
@@ -80,6 +82,7 @@ def warmup(
         deterministic: By default, torch.are_deterministic_algorithms_enabled().
         unaligned: Whether keys or values, in a cache or under few queries, may have columns that
             are not adjacent or rows that do not start on 16 bytes. Contiguous ones never need it.
+        fp8_inputs: Whether q, k and v may be float8_e4m3fn. dtype is then that of the output.
         score_mod: A function like the model's. Its numbers, and its tensors' extents and values,
             are free. In training, those of its tensors that require a gradient get one.
         mask_mod: Likewise. With block_mask, it also serves create_block_mask and flex_attention.
@@ -105,6 +108,8 @@ def warmup(
         "deterministic": deterministic,
         "unaligned": unaligned,
         "return_max": return_max,
+        "fp8_inputs": fp8_inputs,
+        "allow_fp8": allow_fp8,
         "score_mod": score_mod,
         "mask_mod": mask_mod,
     }

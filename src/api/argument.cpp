@@ -128,6 +128,17 @@ View Argument::view() const {
 
 bool Argument::empty() const { return std::ranges::count(tensor_.shape, 0) > 0; }
 
+bool is_latent(const Argument& keys, const Argument& values) {
+  const View k = keys.view();
+  const View v = values.view();
+  const auto alike = [&](Axis axis, i64 View::* stride) {
+    return values.size(axis) == 1 || v.*stride == k.*stride;
+  };
+  return v.data == k.data && values.size(Axis::column) <= keys.size(Axis::column) &&
+         alike(Axis::batch, &View::batch_stride) && alike(Axis::row, &View::row_stride) &&
+         alike(Axis::head, &View::head_stride) && alike(Axis::column, &View::column_stride);
+}
+
 void Memory::note(const char* name, const ConstTensor& tensor) {
   if (tensor.data == nullptr || std::ranges::count(tensor.shape, 0) > 0) return;
   tensors_.emplace_back(name, tensor.data);

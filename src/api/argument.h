@@ -87,6 +87,9 @@ class Argument {
   Extents strides_ = {};
 };
 
+/// Whether `values` is a view of the first channels of `keys`. Their other extents are equal.
+bool is_latent(const Argument& keys, const Argument& values);
+
 /// Where a call's tensors start, so that an output can be refused if it is one of the others.
 class Memory {
  public:

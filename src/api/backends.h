@@ -23,8 +23,4 @@ inline bool on_cpu(Device device) {
   throw std::invalid_argument("the tensors are on " + to_string(device) + "; " + kWithoutCuda);
 }
 
-inline int max_key_dim(Device device) {
-  return device.type == DeviceType::cpu ? kMaxKeyDim : kMaxHeadDim;
-}
-
 }  // namespace ioattn

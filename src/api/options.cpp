@@ -170,6 +170,7 @@ void apply_options(const Options& options, Problem& problem) {
   problem.dropout_gain = rules::dropout_gain(options.dropout_p);
   problem.deterministic = options.deterministic;
   problem.allow_tf32 = options.allow_tf32;
+  problem.allow_fp8 = options.allow_fp8;
   if (options.batch_invariant && !problem.cache.on) {
     reject("batch_invariant applies only to attention with a cache");
   }

@@ -1,6 +1,5 @@
 #include "api/queries.h"
 
-#include "api/backends.h"
 #include "api/broadcast.h"
 #include "api/functions.h"
 #include "api/options.h"
@@ -22,7 +21,7 @@ Queries::Queries(const ConstTensor& queries, bool is_packed, const Tensor* out)
   problem.batch = q.extent(Axis::batch, "batch size");
   problem.queries = q.extent(Axis::row, "length");
   problem.heads = q.extent(Axis::head, "head count");
-  problem.dim = q.extent(Axis::column, "head dim", 1, max_key_dim(problem.device));
+  problem.dim = q.extent(Axis::column, "head dim", 1, kMaxKeyDim);
   read(q);
 }
 

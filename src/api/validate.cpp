@@ -18,6 +18,8 @@ class Inputs : public Queries {
          std::span<const Tensor> dcaptured = {}, const Tensor* out = nullptr)
       : Queries(queries, options.cu_seqlens_q.given() || options.cu_seqlens_k.given(), out),
         k(rows("k", keys)) {
+    if (options.allow_fp8 && out == nullptr)
+      throw std::invalid_argument("allow_fp8 applies only to a forward pass");
     problem.keys = k.extent(Axis::row, "length");
     take_heads(k);
     read(per_key("k", keys, problem.dim));
@@ -71,7 +73,11 @@ ForwardCall validate(const ForwardTensors& tensors, const Options& options) {
   call.problem.q_scale = in.take_scale("q_scale", tensors.q_scale, "q", tensors.q.dtype);
   call.problem.k_scale = in.take_scale("k_scale", tensors.k_scale, "k", tensors.k.dtype);
   call.problem.v_scale = in.take_scale("v_scale", tensors.v_scale, "v", tensors.v.dtype);
+  call.problem.has_lse = tensors.lse.given();
   call.problem.has_lse_rest = tensors.lse_rest.given();
+  // A backward pass would sum the scores in another order than the kernels for latent caches do.
+  call.problem.latent = !tensors.lse.given() && in.problem.v_dim < in.problem.dim &&
+                        is_latent(in.k, in.rows("v", tensors.v));
   call.out = in.write(in.per_query("out", tensors.out, in.problem.v_dim));
   if (tensors.lse.given()) call.lse = in.write(in.statistic("lse", tensors.lse));
   if (tensors.lse_rest.given()) {

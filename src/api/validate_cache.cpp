@@ -17,18 +17,6 @@ void expect_both(const char* name, const ConstTensor& tensor, const char* other_
                               (tensor.given() ? name : other_name) + " needs it");
 }
 
-/// Whether `values` is a view of the first channels of `keys`. Their other extents are equal.
-bool is_latent(const Argument& keys, const Argument& values) {
-  const View k = keys.view();
-  const View v = values.view();
-  const auto alike = [&](Axis axis, i64 View::* stride) {
-    return values.size(axis) == 1 || v.*stride == k.*stride;
-  };
-  return v.data == k.data && values.size(Axis::column) <= keys.size(Axis::column) &&
-         alike(Axis::batch, &View::batch_stride) && alike(Axis::row, &View::row_stride) &&
-         alike(Axis::head, &View::head_stride) && alike(Axis::column, &View::column_stride);
-}
-
 class CacheInputs : public Queries {
  public:
   CacheInputs(const CacheTensors& tensors, const Options& options)
@@ -42,8 +30,8 @@ class CacheInputs : public Queries {
     take_sequences();
     problem.q_scale = take_scale("q_scale", tensors.q_scale, "q", tensors.q.dtype);
     problem.k_scale = scale("k_scale", tensors.k_scale);
-    if (latent_ && tensors.new_k.given()) expect_keys_alone();
-    const bool shares_scale = latent_ && !tensors.v_scale.given();
+    if (problem.latent && tensors.new_k.given()) expect_keys_alone();
+    const bool shares_scale = problem.latent && !tensors.v_scale.given();
     problem.v_scale = shares_scale ? problem.k_scale : scale("v_scale", tensors.v_scale);
     take_rotary();
     if (tensors.draft_mask.given()) take_draft_mask();
@@ -53,19 +41,21 @@ class CacheInputs : public Queries {
   CacheCall call() {
     CacheCall call;
     const bool appends = tensors_.new_k.given();
-    if (!(latent_ && appends)) expect_both("new_k", tensors_.new_k, "new_v", tensors_.new_v);
+    if (!(problem.latent && appends)) expect_both("new_k", tensors_.new_k, "new_v", tensors_.new_v);
     if (appends) {
       const int tokens = rows("new_k", tensors_.new_k).extent(Axis::row, "length");
       problem.cache.new_tokens = packed ? problem.queries : tokens;
       call.new_k = read(new_rows("new_k", tensors_.new_k, problem.dim));
-      call.new_v = latent_ ? call.new_k : read(new_rows("new_v", tensors_.new_v, problem.v_dim));
+      call.new_v =
+          problem.latent ? call.new_k : read(new_rows("new_v", tensors_.new_v, problem.v_dim));
     }
     call.problem = problem;
     call.q = q.view();
     call.k = appends ? write(k_) : read(k_);
-    call.v = appends && !latent_ ? write(v_) : read(v_);
+    call.v = appends && !problem.latent ? write(v_) : read(v_);
     call.out = write(per_query("out", tensors_.out, problem.v_dim));
     if (tensors_.lse.given()) call.lse = write(statistic("lse", tensors_.lse));
+    call.problem.has_lse = tensors_.lse.given();
     call.problem.has_max_scores = tensors_.max_scores.given();
     if (tensors_.max_scores.given())
       call.max_scores = write(statistic("max_scores", tensors_.max_scores));
@@ -90,7 +80,7 @@ class CacheInputs : public Queries {
     k_.expect({p.cache.row_count, p.keys, p.kv_heads, p.dim}, p.kv_dtype, p.device);
     v_.expect({p.cache.row_count, p.keys, p.kv_heads, p.v_dim}, p.kv_dtype, p.device, "k_cache");
     // Empty caches have no memory to tell by.
-    latent_ = v_.empty() ? !tensors_.new_v.given() : is_latent(k_, v_);
+    problem.latent = v_.empty() ? !tensors_.new_v.given() : is_latent(k_, v_);
   }
 
   /// An append to a latent cache stores each token once, so nothing may set its value apart.
@@ -144,7 +134,7 @@ class CacheInputs : public Queries {
     if (quantises && !tensor.given()) {
       throw std::invalid_argument(
           std::string(name) + " is missing; an append to a cache of float8_e4m3 needs " +
-          (latent_ ? "it" : "k_scale and v_scale") +
+          (problem.latent ? "it" : "k_scale and v_scale") +
           ", since it"
           " cuts off values beyond 448 times the scale. Pass scales of 1 to store values as they"
           " are");
@@ -216,7 +206,6 @@ class CacheInputs : public Queries {
 
   const CacheTensors& tensors_;
   Argument k_, v_;
-  bool latent_ = false;
 };
 
 }  // namespace

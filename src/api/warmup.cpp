@@ -51,7 +51,7 @@ WarmupCounts warmup(const Model& model) {
   using enum DType;
   expect_among("dtype", model.dtype, {float16, bfloat16, float32, float64},
                "it must be float16, bfloat16, float32 or float64");
-  expect_head_dim("dim", model.dim, max_key_dim(model.device));
+  expect_head_dim("dim", model.dim, kMaxKeyDim);
   expect_head_dim("v_dim", model.v_dim.value_or(model.dim), kMaxHeadDim);
   const std::string own = " or the model's dtype, " + to_string(model.dtype);
   expect_among("cache_dtype", model.cache_dtype.value_or(model.dtype), {float8_e4m3, model.dtype},

@@ -131,8 +131,6 @@ ClassifyTensors Reader::read(const ioattn_classify_tensors* given) {
 Options Reader::read(const ioattn_options* given) {
   if (given == nullptr) return {};
   const auto o = read_struct("options", given);
-  if (o.reserved != 0)
-    throw Unsupported("options sets reserved, which has no meaning in ioattn " IOATTN_VERSION);
   return {.scale = optional_of(o.scale),
           .causal = o.causal != 0,
           .anchor = anchor_of(o),
@@ -153,7 +151,8 @@ Options Reader::read(const ioattn_options* given) {
           .batch_invariant = o.batch_invariant != 0,
           .score_mod = read(o.score_mod, "score_mod"),
           .mask_mod = read(o.mask_mod, "mask_mod"),
-          .full_blocks = read(o.full_blocks, "full_blocks")};
+          .full_blocks = read(o.full_blocks, "full_blocks"),
+          .allow_fp8 = o.allow_fp8 != 0};
 }
 
 Function Reader::read(const ioattn_function* given, const char* name) {

@@ -39,6 +39,7 @@ struct Problem {
   DType dtype = DType::float32;     ///< That of the output.
   DType kv_dtype = DType::float32;  ///< `dtype`, unless the keys and values have 8 bits.
   bool q_has_8_bits = false;        ///< So have the keys and values then, and any new tokens.
+  bool latent = false;              ///< The values may be read as the keys' first channels.
   int batch = 0;
   int queries = 0;
   int keys = 0;
@@ -62,9 +63,11 @@ struct Problem {
   double dropout_gain = 1;
   int directions = 0;  ///< The call differentiates along so many.
   bool deterministic = false;
+  bool has_lse = false;
   bool has_lse_rest = false;
   bool has_max_scores = false;
   bool allow_tf32 = false;
+  bool allow_fp8 = false;
   bool batch_invariant = false;
 
   /// Whether the tensors' extents only bound the sequences' lengths, which masks must then cover.

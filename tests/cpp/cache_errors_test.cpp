@@ -220,6 +220,8 @@ TEST_F(CacheValidation, OptionsThatDoNotApply) {
   const Tensors plain(random_inputs(DType::float32, {.queries = 1, .keys = 2}), Device::cpu());
   expect_refusal([&] { workspace_size(plain.for_forward(), {.batch_invariant = true}); },
                  "batch_invariant", "applies only to attention with a cache");
+  expect_refusal([&] { workspace_size(plain.for_backward(), {.allow_fp8 = true}); }, "allow_fp8",
+                 "applies only to a forward pass");
 }
 
 TEST_F(CacheValidation, SmallWorkspace) {

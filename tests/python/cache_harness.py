@@ -379,3 +379,27 @@ def check_cache(call, *, apart=False, **options):
         if isinstance(call[name], torch.Tensor):
             assert torch.equal(bits(call[name]).cpu(), bits(before[name])), f"{name} was changed"
     return results
+
+
+def separate_and_latent(call):
+    """The call twice, with the keys' first channels as values: in a copy, and in a view."""
+    v_dim = call["v_cache"].shape[-1]
+    latent = {name: x for name, x in call.items() if name not in ("new_v", "v_scale")}
+    latent["k_cache"] = call["k_cache"].clone()
+    latent["v_cache"] = latent["k_cache"][..., :v_dim]
+    separate = call | {"v_cache": latent["v_cache"].clone()}
+    if "new_k" in call:
+        separate["new_v"] = call["new_k"][..., :v_dim].clone()
+    if "k_scale" in call:
+        separate["v_scale"] = call["k_scale"]
+    return separate, latent
+
+
+def check_latent(call, *, apart=False, **options):
+    """As `check_cache`, on a latent cache that has the call's keys."""
+    __tracebackhide__ = True
+    separate, latent = separate_and_latent(call)
+    before = copy_to("cpu", separate)
+    results = decode(latent, **options)
+    assert_decoded(results, before, separate | latent, apart=apart, **options)
+    return results

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -24,6 +25,10 @@ DTYPES = {
 
 # The (dim, v_dim) of each of a GPU's tile shapes.
 TILE_DIMS = [(64, 64), (128, 128), (256, 256), (192, 128)]
+#: On Hopper, a cluster divides the last pair's columns.
+each_tile = pytest.mark.parametrize(
+    ("dim", "v_dim"), [*TILE_DIMS, pytest.param(512, 512, marks=pytest.mark.gpu)]
+)
 
 
 class Shape(NamedTuple):

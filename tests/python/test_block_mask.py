@@ -12,7 +12,16 @@ from matplotlib.figure import Figure
 
 import ioattn
 from accuracy import assert_accurate, assert_identical, check
-from harness import TILE_DIMS, Shape, attend, poisoned_memory, random_inputs, random_mask, run
+from harness import (
+    TILE_DIMS,
+    Shape,
+    attend,
+    each_tile,
+    poisoned_memory,
+    random_inputs,
+    random_mask,
+    run,
+)
 from ioattn import BlockMask
 
 BLOCK_SIZES = [16, 24, 48, 64, 128, 256, (16, 128), (128, 16), (64, 192), (100, 37), (1000, 17)]
@@ -81,7 +90,7 @@ def test_heavy_global_rows_and_columns(device, causal, deterministic):
     check(random_inputs(shape, device), block_mask=BlockMask(layout, 64), **options)
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), TILE_DIMS)
+@each_tile
 def test_hidden_tiles_are_never_read(device, dim, v_dim):
     inputs = random_inputs(Shape(1, 384, 500, dim=dim, v_dim=v_dim), device)
     mask = BlockMask(layout_of("#...", "..#.", "#.#.", device=device))

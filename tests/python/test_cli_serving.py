@@ -1,5 +1,7 @@
 """The suites for servers: what they run, count and catch."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -59,6 +61,37 @@ def test_an_ignored_option_is_caught(monkeypatch, kind, ignored):
 
     monkeypatch.setattr(ioattn, "attention_with_cache", careless)
     assert outcome_of(kind, dtype=torch.bfloat16).status == "wrong"
+
+
+def test_the_wide_suite_gives_fa3_the_same_latent_step(monkeypatch):
+    monkeypatch.setattr(peers, "load_fa3", lambda: flash_attn_3)
+    suite = load_suite("wide", Selection(CPU))
+    latent, dense = map(suite.build, suite.cases)
+    outcomes = [
+        *benchmark(lambda: latent, ["ioattn", "FA3"], "forward", CPU, ONCE).values(),
+        *benchmark(lambda: dense, ["ioattn", "SDPA"], "backward", CPU, ONCE).values(),
+    ]
+    assert [outcome.status for outcome in outcomes] == ["ok"] * 4
+    assert outcomes[0].work == 2 * 4 * (576 + 512) * 2 * (99 + 100)
+
+
+def test_the_float8_suite_catches_a_small_bias(monkeypatch):
+    suite = load_suite("float8", Selection(CPU, causal=True))
+
+    def statuses():
+        runs = (
+            benchmark(partial(suite.build, x), ["ioattn"], "forward", CPU, ONCE)
+            for x in suite.cases
+        )
+        return [outcomes["ioattn"].status for outcomes in runs]
+
+    def biased(right):
+        return lambda *arguments, **options: right(*arguments, **options) * 0.95
+
+    assert statuses() == ["ok"] * 3
+    for name in "attention", "attention_with_cache":
+        monkeypatch.setattr(ioattn, name, biased(getattr(ioattn, name)))
+    assert statuses() == ["wrong"] * 3
 
 
 def test_only_the_prefix_has_shared_pages():

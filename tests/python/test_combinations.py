@@ -15,10 +15,10 @@ import reference
 from accuracy import assert_accurate, assert_identical, check, meaning_of
 from cases import CHANGES, EVERYTHING, FEATURES, STRUCTURES, case
 from harness import (
-    TILE_DIMS,
     Shape,
     attend,
     differentiate,
+    each_tile,
     learned_among,
     poisoned_memory,
     random_inputs,
@@ -37,7 +37,7 @@ def determinisms(device):
     return [False, True] if device == "cuda" else [False]  # The CPU has one way.
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), TILE_DIMS)
+@each_tile
 @pytest.mark.parametrize("features", FEATURES)
 def test_every_combination(device, features, dim, v_dim):
     shape = Shape(3, 450, 530, 4, 2) if device == "cuda" else Shape(2, 140, 150, 2, 1)
@@ -49,7 +49,7 @@ def test_every_combination(device, features, dim, v_dim):
         check(inputs, deterministic=deterministic, causal=True, **options)
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), TILE_DIMS)
+@each_tile
 @pytest.mark.parametrize("features", EVERYTHING)
 def test_all_options_at_once(device, features, dim, v_dim):
     shape = Shape(3, 450, 528, 4, 2) if device == "cuda" else Shape(2, 140, 150, 2, 1)

@@ -224,10 +224,11 @@ def with_a_cache(_, device, roles):
         assert ioattn.attention_with_cache(q, k, v, 7, draft_mask=drafts, out=again) is again
         assert ioattn.attention(q, k, v, out=dense) is dense
         assert ioattn.merge([out, again], [lse, lse], out=merged)[0] is merged
-        scaled = ioattn.attention_with_cache(
-            q, *(x.to(torch.float8_e4m3fn) for x in (k, v)), 7, k_scale=scales, v_scale=scales
-        )
-        return [whole(x) for x in (out, lse, again, k, v)], [*map(whole, (dense, merged, scaled))]
+        narrow = [x.to(torch.float8_e4m3fn) for x in (q, k, v)]
+        scaled = ioattn.attention_with_cache(q, *narrow[1:], 7, k_scale=scales, v_scale=scales)
+        all_narrow = ioattn.attention(*narrow, q_scale=scales, k_scale=scales, v_scale=scales)
+        others = dense, merged, scaled, all_narrow
+        return [whole(x) for x in (out, lse, again, k, v)], [*map(whole, others)]
 
     tensors = q, k, v, new.k, new.v
     found = step(*(sharded(x.clone(), roles, "b.h.") for x in tensors))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from accuracy import check
-from cache_harness import cache_call, check_cache
+from cache_harness import cache_call, check_cache, check_latent
 from cases import EVERYTHING, case
 from harness import DTYPES, Shape, logits, random_inputs, run
 from ioattn._native import _core
@@ -68,6 +68,35 @@ def test_decoding(family, precision, dim, float8):
     for queries in (1, [1, 40, 2]):
         shape = {"queries": queries, "dim": dim, "float8": float8, "page_size": 16}
         check_cache(cache_call([3000, 50, 700], "cuda", precision, **shape), causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "precision", "float8"),
+    [
+        ("mma_sm75", torch.float16, False),
+        ("mma_sm86", torch.float32, True),
+        ("mma_sm80", torch.bfloat16, False),
+        ("mma_sm86", torch.bfloat16, True),
+    ],
+    indirect=["family"],
+    ids=str,
+)
+def test_a_latent_cache(family, precision, float8):
+    for queries in (2, [1, 40, 2]):
+        layout = {"queries": queries, "float8": float8, "page_size": 16, "kv_heads": 1}
+        check_latent(
+            cache_call([3000, 50, 700], "cuda", precision, dim=576, v_dim=512, **layout),
+            causal=True,
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["mma_sm75"], indirect=True)
+def test_turing_has_no_room_to_decode_576_channels_of_float32(family):
+    check(random_inputs(Shape(1, 2, 300, 2, 1, 576, 64), "cuda", torch.float32))
+    with pytest.raises(ValueError, match=r"^q has dim 576 in float32"):
+        check_cache(cache_call([5], "cuda", torch.float32, dim=576, v_dim=64))
 
 
 def test_only_a_gpu_reads_the_variable_and_at_every_call(device, monkeypatch):

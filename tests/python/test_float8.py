@@ -121,10 +121,11 @@ def test_new_tokens_enter_a_paged_cache_as_they_are(queries):
     assert (out - expected).norm() < 0.005 * expected.norm()
 
 
-def test_flash_attention_3_takes_descales():
-    tensors, scales = stored(Shape(2, 20, 20, 2, 2, 16)), powers_of_two(2, 2)
+def test_flash_attention_3_takes_descales(device):
+    tensors = [x.to(device) for x in stored(Shape(2, 20, 20, 2, 2, 16))]
+    scales = {name: x.to(device) for name, x in powers_of_two(2, 2).items()}
     descales = {name.replace("scale", "descale"): x for name, x in scales.items()}
-    offsets, used = torch.tensor([0, 20, 40], dtype=torch.int32), torch.tensor([7, 13]).int()
+    offsets, used = (torch.tensor(x, device=device).int() for x in ([0, 20, 40], [7, 13]))
 
     def calls(q, k, v, **more):
         packed = *(x.flatten(0, 1) for x in (q, k, v)), offsets, offsets, 20, 20
@@ -137,7 +138,11 @@ def test_flash_attention_3_takes_descales():
             *fa3._flash_attn_forward(q, k, v, seqused_k=used, **more)[:2],
         ]
 
-    assert_same(calls(*tensors, **descales), calls(*widened(tensors, scales)))
+    found, expected = calls(*tensors, **descales), calls(*widened(tensors, scales))
+    if device == "cpu":
+        assert_same(found, expected)
+    for narrow, wide in zip(found, expected, strict=True):
+        assert (narrow - wide).norm() < 0.04 * wide.norm()
     with pytest.raises(RuntimeError, match=r"^k_descale is given, but q has dtype"):
         fa3.flash_attn_func(*widened(tensors, scales), k_descale=scales["k_scale"])
     with pytest.raises(NotImplementedError, match=r"^qv with FP8"):
@@ -198,7 +203,19 @@ def test_sdpa_has_no_scales_and_so_refuses():
         ioattn.scaled_dot_product_attention(Q, K, V)
 
 
-@pytest.mark.gpu
-def test_a_gpu_refuses():
-    with pytest.raises(ValueError, match="on the CPU alone"):
-        ioattn.attention(Q.cuda(), K.cuda(), V.cuda())
+@pytest.mark.parametrize("compiled", [False, True])
+def test_allow_fp8_leaves_the_cpu_exact(compiled):
+    q, k, v = (x.half() for x in stored())
+    model = partial(ioattn.attention, allow_fp8=True, return_lse=True)
+    model = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    assert_same(model(q, k, v), ioattn.attention(q, k, v, return_lse=True))
+
+
+def test_allow_fp8_has_no_gradient_and_is_a_flag():
+    q = Q.bfloat16()
+    with pytest.raises(ValueError, match=r"^k requires a gradient.*without allow_fp8"):
+        ioattn.attention(q, q.clone().requires_grad_(), q, allow_fp8=True)
+    with pytest.raises(TypeError, match=r"^allow_fp8"):
+        ioattn.attention(q, q, q, allow_fp8=None)
+    with pytest.raises(TypeError, match=r"^allow_fp8"):
+        ioattn.attention_with_cache(q, q, q, 3, allow_fp8=1)

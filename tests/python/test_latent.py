@@ -1,13 +1,23 @@
 """Latent caches, whose values are the keys' first channels, and FlashAttention-3's qv."""
 
 import runpy
+from functools import partial
 
 import pytest
 import torch
 
 import ioattn
 from accuracy import assert_identical, check
-from cache_harness import bits, cache_call, check_cache, decode, draft_trees, rotary_tables
+from cache_harness import (
+    bits,
+    cache_call,
+    check_cache,
+    check_latent,
+    decode,
+    draft_trees,
+    rotary_tables,
+    separate_and_latent,
+)
 from gpt2_capture import EXAMPLES
 from harness import Shape, random_inputs
 from ioattn.compat import flash_attn_3 as fa3
@@ -22,18 +32,13 @@ LAYOUTS = {
 }
 
 
-def separate_and_latent(device, dtype, dim, v_dim, **layout):
-    """One call twice: with a copy of the values, and with a view of them."""
-    call = cache_call([150, 0, -1, 64], device, dtype, heads=6, kv_heads=1, dim=dim, **layout)
-    latent = {name: x for name, x in call.items() if name not in ("new_v", "v_scale")}
-    latent["k_cache"] = call["k_cache"].clone()
-    latent["v_cache"] = latent["k_cache"][..., :v_dim]
-    call["v_cache"] = latent["v_cache"].clone()
-    if "new_k" in call:
-        call["new_v"] = call["new_k"][..., :v_dim].clone()
-    if "k_scale" in call:
-        call["v_scale"] = call["k_scale"]
-    return call, latent
+def one_call(device, dtype, dim, v_dim, **layout):
+    shape = {"heads": 6, "kv_heads": 1, "dim": dim, "v_dim": v_dim}
+    return cache_call([150, 0, -1, 64], device, dtype, **shape, **layout)
+
+
+def both_calls(*arguments, **layout):
+    return separate_and_latent(one_call(*arguments, **layout))
 
 
 def assert_like_separate(call, latent, **options):
@@ -44,35 +49,37 @@ def assert_like_separate(call, latent, **options):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_view_of_the_keys_serves_as_a_copy_does(device, layout):
-    calls = separate_and_latent(device, torch.bfloat16, 192, 128, **LAYOUTS[layout])
+    calls = both_calls(device, torch.bfloat16, 192, 128, **LAYOUTS[layout])
     assert_like_separate(*calls, causal=True)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("precision", [torch.bfloat16, torch.float32], ids=str)
-def test_deepseeks_dims(layout, precision):
-    calls = separate_and_latent("cpu", precision, 576, 512, **LAYOUTS[layout])
-    assert_like_separate(*calls, causal=True)
+def test_deepseeks_dims(device, layout, precision):
+    check_latent(one_call(device, precision, 576, 512, **LAYOUTS[layout]), causal=True)
 
 
 def test_drafts(device):
-    calls = separate_and_latent(device, torch.bfloat16, 192, 128, queries=5)
+    calls = both_calls(device, torch.bfloat16, 192, 128, queries=5)
     assert_like_separate(*calls, draft_mask=draft_trees(4, 5, device))
 
 
 @pytest.mark.parametrize("queries", [3, 70])
-def test_keys_of_576_in_both_passes(queries):
-    inputs = random_inputs(Shape(1, queries, 90, 2, 1, 576, 512), "cpu", torch.float32)
+def test_keys_of_576_in_both_passes(device, queries):
+    precision = torch.bfloat16 if device == "cuda" else torch.float32
+    inputs = random_inputs(Shape(1, queries, 300, 2, 1, 576, 512), device, precision)
     out = check(inputs).out
     q, k, v = (x.transpose(1, 2) for x in inputs[:3])
-    found = ioattn.scaled_dot_product_attention(q, k, v, enable_gqa=True)
-    assert torch.equal(found.transpose(1, 2), out)
+    sdpa = partial(ioattn.scaled_dot_product_attention, enable_gqa=True)
+    assert torch.equal(sdpa(q, k, v).transpose(1, 2), out)
+    expected = sdpa(q, k, k[..., :512].clone())
+    torch.testing.assert_close(sdpa(q, k, k[..., :512]), expected, atol=4e-3, rtol=1e-2)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("view_inside", [False, True])
 def test_compiled_append(backend, view_inside):
-    call, latent = separate_and_latent("cpu", torch.float32, 24, 16)
+    call, latent = both_calls("cpu", torch.float32, 24, 16)
     expected = decode(call).out
 
     def step(k_cache, v_cache=None, **others):
@@ -85,7 +92,7 @@ def test_compiled_append(backend, view_inside):
 
 @pytest.mark.parametrize("name", ["new_v", "v_scale", "rotary"])
 def test_an_append_takes_nothing_for_the_values_alone(name):
-    call, latent = separate_and_latent("cpu", torch.float32, 24, 16, float8=True)
+    call, latent = both_calls("cpu", torch.float32, 24, 16, float8=True)
     given = (call | {"rotary": rotary_tables(200, 4)})[name]
     with pytest.raises(ValueError, match=f"^{name} is given, but v_cache is a view of k_cache"):
         decode(latent | {name: given})
@@ -93,7 +100,7 @@ def test_an_append_takes_nothing_for_the_values_alone(name):
 
 
 def test_other_channels_are_no_latent_cache():
-    _, latent = separate_and_latent("cpu", torch.float32, 24, 16)
+    _, latent = both_calls("cpu", torch.float32, 24, 16)
     for values in latent["k_cache"][..., 8:], latent["k_cache"][..., ::2]:
         with pytest.raises(ValueError, match=r"^new_v is missing"):
             decode(latent | {"v_cache": values})
@@ -165,7 +172,8 @@ def test_bad_qv():
         fa3.flash_attn_with_kvcache(q, k, v, k[:, :3], qv=qv, cache_seqlens=0)
 
 
-def test_deepseek_example(capsys):
+def test_deepseek_example(device, capsys, monkeypatch):
     pytest.importorskip("transformers")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
     runpy.run_path(str(EXAMPLES / "deepseek.py"), run_name="__main__")
     assert "The tokens are the same." in capsys.readouterr().out

@@ -6,7 +6,9 @@ import torch
 import ioattn
 from harness import Inputs, run
 
-pytestmark = pytest.mark.parametrize("dim", [64, 128, 256])
+pytestmark = pytest.mark.parametrize(
+    "dim", [64, 128, 256, pytest.param(512, marks=pytest.mark.gpu)]
+)
 
 
 def normal(length, heads, dim, device, dtype, mean=0.0, deviation=1.0):

@@ -8,10 +8,10 @@ import torch
 import ioattn
 from accuracy import assert_accurate, assert_identical, check
 from harness import (
-    TILE_DIMS,
     Results,
     Shape,
     dropout,
+    each_tile,
     packing,
     poisoned_memory,
     random_inputs,
@@ -72,7 +72,7 @@ def test_sequences_count_as_batch_entries_in_masks_and_dropout(device):
     assert_accurate((out, None, dq, dk, dv), inputs, **options)
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), TILE_DIMS)
+@each_tile
 def test_nan_in_the_neighbouring_sequences(device, causal, dim, v_dim):
     queries, keys = [33, 70, 5, 128, 64, 131, 9], [40, 61, 3, 128, 7, 193, 70]
     inputs = packed_inputs(queries, keys, device, kv_heads=1, dim=dim, v_dim=v_dim)

@@ -8,7 +8,7 @@ import torch
 
 import ioattn
 from accuracy import assert_accurate, assert_identical, check
-from harness import TILE_DIMS, Shape, padding, random_inputs, run, slopes
+from harness import Shape, each_tile, padding, random_inputs, run, slopes
 
 AWKWARD = [0, 1, 15, 63, 64, 65, 127, 128, 129, 255, 256, 257, 299, 300]
 
@@ -18,7 +18,7 @@ def test_accuracy(device, dtype, causal):
     check(inputs, causal=causal, **padding([300, 77, 190], device))
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), TILE_DIMS)
+@each_tile
 def test_awkward_lengths_and_nan_in_the_padding(device, causal, dim, v_dim):
     shape = Shape(len(AWKWARD), queries=140, heads=2, kv_heads=1, dim=dim, v_dim=v_dim)
     inputs = random_inputs(shape, device)

@@ -34,7 +34,7 @@ ONE_KV_HEAD = Shape(*SIZES["kOneKvHead"])
 LONG_JOBS = Shape(*SIZES["kLongJobs"])
 LONG_JOBS_WINDOW = SIZES["kLongJobsWindow"]
 PACKED_LENGTHS = SIZES["kPackedQueries"], SIZES["kPackedKeys"]
-WIDTHS = [{"dim": dim, "v_dim": v_dim} for dim, v_dim in TILE_DIMS]
+WIDTHS = [{"dim": dim, "v_dim": v_dim} for dim, v_dim in [*TILE_DIMS, (512, 512)]]
 
 
 @pytest.mark.usefixtures("much_memory")

@@ -19,6 +19,7 @@ class _Keywords(Keywords, total=False):
     q_scale: Scale
     k_scale: Scale
     v_scale: Scale
+    allow_fp8: bool
     out: Tensor | None
 
 
@@ -49,6 +50,7 @@ def attention(
     q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    allow_fp8: bool = False,
     return_lse: bool = False,
     return_max: bool = False,
     out: Tensor | None = None,
@@ -108,12 +110,15 @@ def attention(
         allow_tf32: Lets products of float32 inputs round their operands to TF32, in both passes,
             on GPUs from Ampere on. PyTorch's own TF32 switches have no effect. It changes nothing
             on the CPU, or for other dtypes.
-        q_scale: On the CPU, q, k and v may all be float8_e4m3fn. A stored number then stands for
+        q_scale: q, k and v may all be float8_e4m3fn. A stored number then stands for
             itself times its tensor's scale: a positive number, or float32 (batch, kv_heads),
             (kv_heads,) or one value. It is 1 by default. The output is bfloat16, or float16 if
             `out` is, and its dtype stands for q's in the other options. There are no gradients.
         k_scale: The same for k.
         v_scale: The same for v.
+        allow_fp8: Lets a Hopper GPU quantise 16-bit inputs to 8 bits, in a call that is long enough
+            to gain by it. The result is then a few percent off, and a NaN in k acts as one in v.
+            There are no gradients.
         return_lse: Also return the natural log of each softmax's denominator, before dropout.
         return_max: Also return each row's largest visible score, or -inf, shaped as the LSE and
             after it. It has no gradient, and a sink does not count.
@@ -133,7 +138,9 @@ def attention(
     """
     inputs = plain_inputs(q, k, v)
     parsed = parse(inputs[0], options)
-    return _attend(inputs, (q_scale, k_scale, v_scale), parsed, return_lse, return_max, out)
+    return _attend(
+        inputs, (q_scale, k_scale, v_scale), allow_fp8, parsed, return_lse, return_max, out
+    )
 
 
 # fmt: off
@@ -164,6 +171,7 @@ def attention_varlen(
     q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    allow_fp8: bool = False,
     return_lse: bool = False,
     return_max: bool = False,
     out: Tensor | None = None,
@@ -195,12 +203,15 @@ def attention_varlen(
     inputs = plain_inputs(q, k, v)
     offsets = plain_tensor("cu_seqlens_q", cu_seqlens_q), plain_tensor("cu_seqlens_k", cu_seqlens_k)
     parsed = parse(inputs[0], options, *offsets)
-    return _attend(inputs, (q_scale, k_scale, v_scale), parsed, return_lse, return_max, out)
+    return _attend(
+        inputs, (q_scale, k_scale, v_scale), allow_fp8, parsed, return_lse, return_max, out
+    )
 
 
 def _attend(
     inputs: Sequence[Tensor],
     scales: tuple[Scale, Scale, Scale],
+    allow_fp8: bool,
     options: Options,
     return_lse: bool,
     return_max: bool,
@@ -210,6 +221,8 @@ def _attend(
         options["return_max"] = True
     with_lse = flag("return_lse", return_lse)
     unscaled = scales[0] is None and scales[1] is None and scales[2] is None
-    if unscaled and inputs[0].dtype is not E4M3:
+    if allow_fp8 is not False:
+        options["allow_fp8"] = flag("allow_fp8", allow_fp8)
+    elif unscaled and inputs[0].dtype is not E4M3:
         return attend(inputs, options, with_lse, out)
     return float8.attend(inputs, scales, options, with_lse, out)

@@ -60,6 +60,7 @@ class _CacheKeywords(Keywords, total=False):
     q_scale: Tensor | float | None
     k_scale: Tensor | float | None
     v_scale: Tensor | float | None
+    allow_fp8: bool
     draft_mask: Tensor | None
     shared_prefix: Tensor | int | None
     batch_invariant: bool
@@ -100,6 +101,7 @@ def attention_with_cache(
     q_scale: Tensor | float | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
+    allow_fp8: bool = False,
     draft_mask: Tensor | None = None,
     shared_prefix: Tensor | int | None = None,
     batch_invariant: bool = False,
@@ -151,6 +153,8 @@ def attention_with_cache(
             even, keeps NaN, and cuts off values beyond 448 times the scale. Attention sees the new
             tokens as they were stored.
         v_scale: The same for the values.
+        allow_fp8: No call with a cache gains by it, as it would quantise the whole cache anew. Give
+            the cache and q 8 bits instead.
         draft_mask: Bool, broadcast to (batch, queries, queries), as for a tree of speculative
             tokens. A query sees all keys before its sequence's last `queries`, and of those the
             ones marked, as far as the other masks allow. It needs no causal. With packed queries,
@@ -209,6 +213,7 @@ def attention_with_cache(
     )
     if recorded(torch.is_grad_enabled()):
         _refuse_gradients(q, cache, parsed)
+    flag("allow_fp8", allow_fp8)
     if flag("return_max", return_max):
         parsed["return_max"] = True
     flags = flag("batch_invariant", batch_invariant), flag("return_lse", return_lse)

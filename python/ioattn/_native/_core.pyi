@@ -197,6 +197,8 @@ def warmup(
     deterministic: bool,
     unaligned: bool,
     return_max: bool,
+    fp8_inputs: bool,
+    allow_fp8: bool,
     functions: Mapping[str, object],
     learned: list[bool],
 ) -> tuple[int, int, int]: ...

@@ -1,4 +1,4 @@
-"""The forward pass on e4m3 q, k and v, directly or as an operator. It has no derivative."""
+"""The forward pass in 8 bits, directly or as an operator. It has no derivative."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -58,13 +58,13 @@ def attend(
     q = inputs[0]
     given = {name: scale_of(name, x, q) for name, x in zip(SCALES, scales, strict=True)}
     present = {name: x for name, x in given.items() if x is not None}
-    if q.dtype is not E4M3:
+    if present and q.dtype is not E4M3:
         raise ValueError(
             f"{next(iter(present))} is given, but q has dtype {q.dtype}; only tensors of"
             " float8_e4m3fn have scales"
         )
     named = dict(zip("qkv", inputs, strict=True)) | present
-    refuse_gradients("attention in float8", named, options, "train in 16 bits")
+    refuse_gradients("attention in float8", named, options, "train in 16 bits, without allow_fp8")
     out = None if out is None else destination("attention", out)
     if not is_dtensor(q):
         return _forward(inputs, present, options, with_lse, out)
@@ -86,9 +86,15 @@ def _forward(
     out: Tensor | None,
 ) -> Any:
     q, k, v = inputs
-    dtype = output_dtype(out)
+    dtype = output_dtype(out) if q.dtype is E4M3 else q.dtype
     if dispatched() or q.is_meta:
-        others = *map(scales.get, SCALES), dtype, with_lse, *flatten(options, True)
+        others = (
+            *map(scales.get, SCALES),
+            dtype,
+            with_lse,
+            options.get("allow_fp8", False),
+            *flatten(options, True),
+        )
         result, lse, largest = _operator(q, k, v, *others)
         largest = largest if "return_max" in options else None
         return results(copied_to(out, result), lse if with_lse else None, largest)
@@ -99,8 +105,8 @@ def _forward(
 
 
 def _kernel(runs: bool, q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Results:
-    scales, (dtype, with_lse, *flat) = arguments[: len(SCALES)], arguments[len(SCALES) :]
-    options: Any = unflatten(flat)
+    scales, (dtype, with_lse, allow_fp8, *flat) = arguments[: len(SCALES)], arguments[len(SCALES) :]
+    options: Any = {**unflatten(flat), "allow_fp8": allow_fp8}
     options |= {name: x for name, x in zip(SCALES, scales, strict=True) if x is not None}
     expect_alike(rank_of(options), q, rank_of(options), k=k, v=v)
     like = with_dtype(q, dtype)
@@ -113,7 +119,7 @@ def _kernel(runs: bool, q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Res
 _operator = define(
     "attention_float8",
     "(Tensor q, Tensor k, Tensor v, Tensor? q_scale, Tensor? k_scale, Tensor? v_scale,"
-    f" ScalarType out_dtype, bool with_lse, {with_extensions(OPTIONS_SCHEMA)})",
+    f" ScalarType out_dtype, bool with_lse, bool allow_fp8, {with_extensions(OPTIONS_SCHEMA)})",
     3,
     partial(_kernel, True),
     partial(_kernel, False),

@@ -43,7 +43,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *others: Any, out_val: object) -> 
 
 
 def _float8(q: Tensor, k: Tensor, v: Tensor, *others: Any, out_val: object) -> int:
-    return _forward(q, k, v, *others[len(SCALES) :], out_val=out_val)
+    return _forward(q, k, v, *others[len(SCALES) + 1 :], out_val=out_val)
 
 
 def _backward(flags: int, q: Tensor, k: Tensor, v: Tensor, *others: Any, out_val: object) -> int:

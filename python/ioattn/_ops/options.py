@@ -81,10 +81,11 @@ class Options(TypedDict, total=False):
     mask_mod: str
     return_max: bool
 
-    # Only the pass on e4m3 inputs sets these three.
+    # Only the pass in 8 bits sets these four.
     q_scale: Tensor
     k_scale: Tensor
     v_scale: Tensor
+    allow_fp8: bool
 
     batch_invariant: bool
     heads_first: bool  # q, k and v are (batch, heads, length, dim).

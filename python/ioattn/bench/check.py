@@ -31,6 +31,9 @@ FEW_ROWS = 16
 ROUNDING_FACTOR = 2
 COARSEST_PLACE = torch.finfo(torch.bfloat16).eps
 
+# In 8 bits, the root-mean-square error may be this much of the output's.
+FLOAT8_ERROR = 0.04
+
 # Dropout's statistics may be off by a floor, which admits peers that round the rate to 1/256, and
 # by chance, which shrinks with the root of the number of rows.
 NOISE_FLOOR = 0.015
@@ -60,6 +63,13 @@ def apply_rule(
     if complaints:
         raise InaccurateError(complaints[0], errors)
     return errors
+
+
+def apply_float8_rule(found: Tensor, exact: Tensor) -> dict[str, float]:
+    error = _error(found, exact, "root-mean-square")
+    if not error <= FLOAT8_ERROR:
+        raise WrongResultError(f"the error of out is {error:.1%}; {FLOAT8_ERROR:.0%} is allowed")
+    return {"out": error}
 
 
 def allowed_errors(
@@ -184,6 +194,13 @@ class SampledCheck(_Sample):
 
     def __call__(self, results: Tensors) -> dict[str, float]:
         return apply_rule(self._select_finite(results), self.exact, self.allowed)
+
+
+class Float8Check(_Sample):
+    """Holds the sample's output to the rule for 8 bits."""
+
+    def __call__(self, results: Tensors) -> dict[str, float]:
+        return apply_float8_rule(self._select_finite(results)["out"], self.exact["out"])
 
 
 class DecodeCheck(SampledCheck):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ioattn.bench import peers
-from ioattn.bench.check import allowed_errors, apply_rule, require_finite, sample
+from ioattn.bench.check import allowed_errors, apply_float8_rule, apply_rule, require_finite, sample
 from ioattn.bench.measure import Tensors
 
 HEADS, KV_HEADS, PAGE = 32, 8, 16
@@ -33,6 +33,7 @@ class ServingStep:
     tree: bool = False  #: The queries are drafts in a binary tree, and see only their ancestors.
     shared_prefix: int = 0  #: It is a whole number of pages.
     e4m3: bool = False
+    latent: int = 0  #: If given, the values are the keys' first so many channels.
 
     @property
     def uniform(self) -> bool:
@@ -62,7 +63,8 @@ class PagedBatch:
         draw = partial(torch.randn, dtype=dtype, device=device, generator=generator)
         tokens = (sum(step.queries),) if step.packed else (len(step.queries), step.queries[0])
         self.q = draw((*tokens, step.heads, dim))
-        self.k, self.v = (draw((pages, step.page, step.kv_heads, dim)) for _ in range(2))
+        self.k = draw((pages, step.page, step.kv_heads, dim))
+        self.v = self.k[..., : step.latent] if step.latent else draw(self.k.shape)
         # With powers of two, the values that an 8-bit cache stands for are exact in any dtype.
         powers = [2.0 ** -(3 + head % 3) for head in range(step.kv_heads)]
         self.k_scale = torch.tensor(powers, dtype=torch.float32, device=device)
@@ -119,8 +121,8 @@ class RowCheck:
     """Holds some queries of some sequences, with all their heads, to the accuracy rule. The other
     rows need only be finite."""
 
-    def __init__(self, batch: PagedBatch, tree: bool = False) -> None:
-        self.batch, self.tree = batch, tree
+    def __init__(self, batch: PagedBatch, tree: bool = False, float8: bool = False) -> None:
+        self.batch, self.tree, self.float8 = batch, tree, float8
         queries = batch.step.queries
         sequences = {*sample(len(queries), SAMPLED_SEQUENCES), queries.index(max(queries))}
         self.rows = {n: sample(queries[n], SAMPLED_QUERIES) for n in sorted(sequences)}
@@ -129,6 +131,8 @@ class RowCheck:
         require_finite(results)
         exact, unfused = self._references
         found = torch.cat([self._select(results["out"], n) for n in self.rows])
+        if self.float8:
+            return apply_float8_rule(found, exact)
         # A row over few keys is far larger than one over many, and would hide the latter's faults.
         size = exact.square().mean((1, 2), keepdim=True).sqrt()
         scaled = {"out": exact / size}

@@ -1,6 +1,7 @@
 """Runs one step of a server through ioattn and through each peer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -71,6 +72,39 @@ def implementations(batch: PagedBatch) -> Implementations:
         for name, backend in SDPA_BACKENDS.items():
             found[name] = wrap(_batched(_sdpa(backend, batch), step), contiguous)
     return found
+
+
+def float8_implementations(batch: PagedBatch) -> Implementations:
+    """Runs a step that has an 8-bit cache with 8-bit queries too."""
+    q = batch.q.to(torch.float8_e4m3fn)
+    batch.q = q.to(batch.q.dtype)
+    widened, unquantised = implementations(batch).values()
+    workload = replace(widened.workload, inputs={"q": q}, check=RowCheck(batch, float8=True))
+    return {"ioattn": replace(widened, workload=workload), UNQUANTISED: unquantised}
+
+
+def latent_implementations(batch: PagedBatch) -> Implementations:
+    step, q, dim = batch.step, batch.q, batch.q.shape[-1]
+    work = 2 * step.heads * (dim + step.latent) * step.scores
+    workload = Workload({"q": q}, q, RowCheck(batch), work, step.stored_keys * dim * q.itemsize)
+    values, rope, theirs = slice(step.latent), slice(step.latent, dim), _fa3(batch)
+
+    def ours(q: Tensor, cache: Tensor) -> Tensor:
+        return ioattn.attention_with_cache(
+            q,
+            cache,
+            cache[..., values],
+            batch.lengths,
+            causal=True,
+            page_table=batch.table,
+            cu_seqlens_q=batch.offsets,
+        )
+
+    def fa3(q: Tensor, cache: Tensor) -> Tensor:
+        return theirs(q[..., rope], cache[..., rope], cache[..., values], qv=q[..., values])
+
+    calls = {"ioattn": ours, "FA3": fa3}
+    return {name: rotating(workload, call, lambda: (batch.k,)) for name, call in calls.items()}
 
 
 def _batched(attend: Attention, step: ServingStep) -> Attention:

@@ -21,15 +21,16 @@ ROTATION = (
 
 
 def rotating(
-    workload: Workload, attend: Attention, cache: Callable[[], tuple[Tensor, Tensor]]
+    workload: Workload, attend: Attention, cache: Callable[[], tuple[Tensor, ...]]
 ) -> Implementation:
-    """The workload's one input is q, and each call reads the next copy of the cache's k and v. No
+    """The workload's one input is q, and each call reads the next copy of the cache's tensors. No
     two implementations share a copy."""
 
     def prepare() -> dict[str, Any]:
-        k, v = cache()
+        tensors = cache()
+        k = tensors[0]
         l2 = torch.cuda.get_device_properties(k.device).L2_cache_size if k.is_cuda else 1
         count = min(math.ceil(L2_MULTIPLE * l2 / workload.read_bytes), MOST_COPIES)
-        return {"copies": cycle([(k.clone(), v.clone()) for _ in range(count)])}
+        return {"copies": cycle([[x.clone() for x in tensors] for _ in range(count)])}
 
     return Implementation(workload, lambda q, copies: attend(q, *next(copies)), prepare)

@@ -30,6 +30,8 @@ SWITCHES = {
     "sinks": "sinks",
     "dropout": "dropout",
     "allow_tf32": "allow_tf32",
+    "fp8_inputs": "q, k and v in e4m3",
+    "allow_fp8": "allow_fp8",
     "training": "a backward pass",
     "deterministic": "deterministic gradients",
     "unaligned": "keys or values whose rows do not start on 16 bytes",

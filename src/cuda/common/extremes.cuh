@@ -18,6 +18,8 @@ class MagnitudeTest {
     return {element, element == Element::bf16 ? kBits >> 16 : 0x7c00};
   }
 
+  static IOATTN_DEVICE MagnitudeTest float8_nan() { return {0x80808080U, 0x01010101U}; }
+
   [[nodiscard]] IOATTN_DEVICE bool finds(const Vec16B& vec) const {
     u32 carries = 0;
     for (const u32 word : vec.words) carries |= (word & ~signs_) + room_;
@@ -57,6 +59,8 @@ class MagnitudeTest {
   IOATTN_DEVICE MagnitudeTest(Element element, u32 least)
       : signs_(element == Element::fp32 ? 0x80000000U : 0x80008000U),
         room_(signs_ - (element == Element::fp32 ? least : least * 0x10001U)) {}
+
+  IOATTN_DEVICE MagnitudeTest(u32 signs, u32 room) : signs_(signs), room_(room) {}
 
   u32 signs_;
   u32 room_;

@@ -87,6 +87,11 @@ struct Accumulator {
 
   IOATTN_DEVICE void clear() { fill(0); }
 
+  IOATTN_DEVICE void add(const Accumulator& other) {
+    IOATTN_UNROLL for (int i = 0; i < kColumns / 2; ++i)
+      values[i] += other.values[i];
+  }
+
   IOATTN_DEVICE void scale_rows(const float (&factors)[2]) {
     for_each([&](float& x, int r, int) { x *= factors[r]; });
   }

@@ -20,6 +20,11 @@ IOATTN_RULE int run_terms(Element element) {
 /// A warp holds this many rows of a tile, or of each of its bands.
 inline constexpr int kWarpRows = 16;
 
+/// A Hopper block holds at most so many columns of a head, and a cluster of two divides a wider
+/// one. A score is then the sum of the two blocks' products. Every kernel that may meet those in a
+/// forward or backward pass sums in the same way, so that a huge score cancels its LSE exactly.
+inline constexpr int kBlockColumns = 256;
+
 /// Describes a tensor whose columns are adjacent. Strides are in bytes.
 struct Rows {
   char* data = nullptr;
@@ -112,6 +117,9 @@ struct Features {
   [[nodiscard]] IOATTN_RULE bool adds_to_scores() const {
     return bias != 0 || alibi != 0 || score_mod == kModifies ||
            (score_mod & (kReadsTables | kCostly)) != 0;
+  }
+  [[nodiscard]] IOATTN_RULE bool changes_scores() const {
+    return bias != 0 || alibi != 0 || softcap != 0 || score_mod != 0;
   }
   /// Tells whether the score hook has a derivative, which needs dP before the exponentials.
   [[nodiscard]] IOATTN_RULE bool nonlinear() const {
@@ -259,6 +267,7 @@ struct UnseenKeyParams {
   rules::Layout blocks;
   InputRows k, v;  ///< The forward pass leaves out k, as it replaces hidden scores.
   Element element;
+  bool eight_bits;  ///< v holds e4m3.
   int group;
   Index warps;  ///< A warp takes a word, which `row` counts, of each `head`th KV head.
 };

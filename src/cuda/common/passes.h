@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/common/params.h"
+#include "rules/lines.h"
 
 namespace ioattn::cuda {
 
@@ -38,6 +39,35 @@ struct SequenceRuns {
   const int* served;  ///< For packed sequences, it holds what PackParams::served was set to.
 };
 
+/// Of a tile of 8-bit keys and values, each number stands for itself times one of these.
+struct alignas(8) TileScales {
+  float k;
+  float v;
+};
+
+/// Of an int8 query, a product q.k stands for itself times `scale` and the keys', plus `shift`.
+struct alignas(8) RowScales {
+  float scale;
+  float shift;
+};
+
+/// The caller gives the first three. The rest are made where the inputs are quantised.
+struct EightBitScales {
+  rules::Broadcast q, k, v;
+  Rows of_rows;  ///< Its entries have type RowScales.
+  TileScales* of_tiles;
+  rules::Runs runs;
+
+  [[nodiscard]] IOATTN_FUNCTION RowScales& of_row(const rules::Sequence& s, int query,
+                                                  int head) const {
+    return *reinterpret_cast<RowScales*>(of_rows.at(s, query, head));
+  }
+  [[nodiscard]] IOATTN_RULE TileScales& of_tile(const rules::Sequence& s, int kv_head,
+                                                int tile) const {
+    return of_tiles[kv_head * runs.entries + runs.first(s.number, s.first_key) + tile];
+  }
+};
+
 /// The scores' scale is positive.
 struct CommonForward : Weighting {
   /// This takes the place of a scale that is negative or next to zero. Otherwise it is 1, and costs
@@ -49,6 +79,7 @@ struct CommonForward : Weighting {
   rules::Broadcast sinks;
   Rows lse, lse_rest, max_scores;
   SequenceRuns runs;
+  EightBitScales scales;
 };
 
 template <int kQueries>

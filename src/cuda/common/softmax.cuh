@@ -39,7 +39,7 @@ class OnlineSoftmax {
   IOATTN_DEVICE void update_max(Accumulator<kColumns>& scores, float scale_log2) {
     float base[2];
     IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
-      float row_max = tile_max(scores, r);
+      float row_max = tile_max(scores, r, row_max_[r]);
       if (kLazy && suffices(row_max_[r] * scale_log2, row_max, scale_log2)) row_max = row_max_[r];
       base[r] = row_max == -ptx::infinity() ? 0 : row_max;
       offset_[r] = base[r] * scale_log2;
@@ -99,6 +99,9 @@ class OnlineSoftmax {
     out.scale_rows(correction_);
   }
 
+  /// Returns the factor by which rescale() multiplies the thread's row `r`.
+  [[nodiscard]] IOATTN_DEVICE float correction(int r) const { return correction_[r]; }
+
   /// Hands over each row's row_max and sum, and starts the sums afresh.
   IOATTN_DEVICE ptx::Float4 take_sums() {
     const ptx::Float4 taken = {row_max_[0], row_max_[1], row_sum_[0], row_sum_[1]};
@@ -120,7 +123,7 @@ class OnlineSoftmax {
             .sum = across_row(row_sum_[r], [](float a, float b) { return a + b; })};
   }
 
- private:
+ protected:
   /// Weights may then reach 2^8, for which fp16 has room.
   static IOATTN_DEVICE bool suffices(float offset, float score, float scale_log2) {
     const bool near = ptx::fma(score, scale_log2, -offset) <= 8;
@@ -128,10 +131,11 @@ class OnlineSoftmax {
     return near && small;
   }
 
+  /// Returns the largest of a row's scores and `least`.
   template <int kColumns>
-  IOATTN_DEVICE float tile_max(Accumulator<kColumns>& scores, int r) const {
+  static IOATTN_DEVICE float tile_max(Accumulator<kColumns>& scores, int r, float least) {
     // There are two chains, since each maximum waits for the one before.
-    float maxima[2] = {row_max_[r], scores.at(r, 0)};
+    float maxima[2] = {least, scores.at(r, 0)};
     IOATTN_UNROLL for (int c = 1; c < scores.kThreadColumns; ++c)
       maxima[c % 2] = ptx::max(maxima[c % 2], scores.at(r, c));
     return across_row(ptx::max(maxima[0], maxima[1]),

@@ -99,7 +99,7 @@ class WarpKeys {
     const Rows& rows = tensor.rows;
     if (tensor.bytes == 0) return 0;
     constexpr int kLoads = ptx::kCodePath >= 80 ? 4 : 2;  // On Turing, four would spill.
-    return MagnitudeTest::extreme(p_.element)
+    return (p_.eight_bits ? MagnitudeTest::float8_nan() : MagnitudeTest::extreme(p_.element))
         .finds<kLoads>(rows.data + rows.offset(batch_, first_row_, kv_head), rows.row_stride,
                        tensor.bytes, wanted);
   }

@@ -99,11 +99,11 @@ class AttendBlock {
       if constexpr (kWidensInRegisters) {
         NarrowMma<kElement>::template add_scores<kTraits.dim>(scores[0], q, k);
       } else {
-        Mma::template add<kTraits.dim>(scores, q, k);
+        add_scores(scores, q, k);
       }
       weigh(scores, key + static_cast<int>(own_keys), kOn.skips_cells(), state,
             [only = &band](int) -> Band& { return *only; });
-      const Down v = {stream.template next<true, !kWidensInRegisters>(), own_keys, 0};
+      const Down v = values<!kWidensInRegisters>(stream, k);
       if constexpr (kWidensInRegisters) {
         NarrowMma<kElement>::add_output(state.out[0], scores[0], v);
       } else {
@@ -134,14 +134,13 @@ class AttendBlock {
       Accumulator<kKeys> scores[kBands] = {};
       const Along k = {stream.template next<false, true>(), 0, 0};
       if (attends) {
-        Mma::template add<kTraits.dim>(scores, Queries{memory_, static_cast<u32>(first_row(0)), 0},
-                                       k);
+        add_scores(scores, Queries{memory_, static_cast<u32>(first_row(0)), 0}, k);
         const bool hidden_cells =
             kOn.mask != 0 || kOn.block_mask != 0 || !shown.shows_all(key / kKeys);
         weigh(scores, key, hidden_cells, state,
               [&](int band) { return Band(p_, place_, first_row(band), ptx::fresh_lane()); });
       }
-      const Down v = {stream.template next<true, true>(), 0, 0};
+      const Down v = values<true>(stream, k);
       if (attends) Mma::template add<kKeys>(state.out, scores, v);
     });
     const bool failed = ptx::any_in_block(stream.lost_keys());
@@ -150,6 +149,26 @@ class AttendBlock {
           .store(p_, place_, first_row(band), state.out[band],
                  memory_ + first_row(band) * sm80::kPanelBytes);
     });
+  }
+
+  template <int kBands, int kCount>
+  static IOATTN_DEVICE void add_scores(Accumulator<kCount> (&scores)[kBands], Queries q, Along k) {
+    if constexpr (kTile.sums_as_cluster == 0) {
+      Mma::template add<kTraits.dim>(scores, q, k);
+    } else {
+      Mma::template add<kBlockColumns>(scores, q, k);
+      Accumulator<kCount> rest[kBands] = {};
+      q.column = k.column = kBlockColumns;
+      Mma::template add<kTraits.dim - kBlockColumns>(rest, q, k);
+      sm80::for_each_band<kBands>([&](int i) { scores[i].add(rest[i]); });
+    }
+  }
+
+  /// Returns the values that go with the keys `k`. Without `kWide`, a column is two 8-bit numbers.
+  template <bool kWide>
+  IOATTN_DEVICE Down values(Stream& stream, const Along& k) const {
+    if constexpr (kTile.latent == 0) return {stream.template next<true, kWide>(), k.row, 0};
+    return {k.bytes, k.row, static_cast<u32>(place_.first_column) / (kWide ? 1 : 2)};
   }
 
   /// Calls step(its first key) for each tile, of which a warp takes `kOwnKeys`.

@@ -30,8 +30,12 @@ template <Element kElement, int kAtOnce = kSplitsAtOnce>
 IOATTN_DEVICE void combine_splits(const Results& p) {
   constexpr int kWarps = kCombineThreads / 32;
   ptx::pdl_launch_dependents();
-  ptx::pdl_wait();
   const rules::Divisor& parts = p.combine_parts;
+  // A list was complete before the kernel ahead let this one start. One block must outlast that.
+  const int first = static_cast<int>(blockIdx.x) / parts / p.blocks_per_work_tile;
+  const bool idle = p.work_tiles != nullptr && load(p.unfinished + first).num_splits == 0;
+  if (!idle || blockIdx.x == 0) ptx::pdl_wait();
+  if (idle) return;
   const int count = p.unfinished_count * p.blocks_per_work_tile.value * parts.value;
   IOATTN_NO_UNROLL for (auto i = static_cast<int>(blockIdx.x); i < count;
                         i += static_cast<int>(gridDim.x)) {

@@ -83,23 +83,25 @@ class BandEpilogue {
     }
   }
 
-  /// The warp has `buffer`, a panel of 16 rows in shared memory, to itself.
+  /// The warp has `buffer`, a panel of 16 rows in shared memory, to itself. `out` starts at the
+  /// slice's `column`, a multiple of kPartialWidth.
   template <int kColumns>
   IOATTN_DEVICE void store(const Results& p, const Place& place, int first,
-                           Accumulator<kColumns>& out, char* buffer) const {
+                           Accumulator<kColumns>& out, char* buffer, int column = 0) const {
     const int rows = place.rows.size() - first;
     if (ptx::any_lane(rows <= 0)) return;
     const int lane = ptx::fresh_lane();
     if (ptx::any_lane(place.leaves_partials())) {
       IOATTN_UNROLL for (int r = 0; r < 2; ++r) {
         if (thread_row(r, lane) < rows)
-          store_partial(p, place, first + thread_row(r, lane), out, r, lane);
+          store_partial(p, place, first + thread_row(r, lane), column, out, r, lane);
       }
       return;
     }
     out.scale_rows({ptx::shuffle(factor_, lane / 4 * 4), ptx::shuffle(factor_, lane / 4 * 4 + 1)});
-    const Destination to = {output_of<kElement>(p, place, first + lane % kWarpRows), rows,
-                            p.out.size.column - place.first_column};
+    const Destination to = {
+        output_of<kElement>(p, place, first + lane % kWarpRows) + column * bytes_of(kElement), rows,
+        p.out.size.column - place.first_column - column};
     if constexpr (kElement == Element::fp32) {
       store_directly(out, to, lane);
     } else {
@@ -116,10 +118,10 @@ class BandEpilogue {
 
   template <int kColumns>
   static IOATTN_DEVICE void store_partial(const Results& p, const Place& place, int index,
-                                          Accumulator<kColumns>& out, int r, int lane) {
+                                          int column, Accumulator<kColumns>& out, int r, int lane) {
     IOATTN_UNROLL for (int first = 0; first < kColumns; first += kPartialWidth) {
-      float* to =
-          partial_of_split(p, place, index, first, place.split).values + thread_column(lane);
+      float* to = partial_of_split(p, place, index, column + first, place.split).values +
+                  thread_column(lane);
       IOATTN_UNROLL for (int c = 0; c < kPartialWidth / 4; c += 2) {
         if (first + 4 * c >= kColumns) continue;
         *reinterpret_cast<ptx::Float2*>(to + column_offset(c)) = {out.at(r, first / 4 + c),

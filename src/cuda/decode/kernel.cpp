@@ -56,13 +56,19 @@ KernelTraits traits_with_cache(const Problem& problem) {
   return traits;
 }
 
+bool fits(const Problem& problem, const Target& target) {
+  const int least = sm80::tile_bytes(element_of(problem.dtype), 2 * kWarpRows, problem.dim);
+  return target.blocks_with(least) > 0;
+}
+
 Kernel kernel_of(const Problem& problem, const Target& target, bool aligned, bool many_rows) {
   const KernelTraits traits = traits_with_cache(problem);
   const sm80::Build build = sm80::build_for(problem, target, traits);
   const int widest = min(traits.v_dim, build.method == sm80::Method::halves ? 256 : 128);
   const bool halves = build.method == sm80::Method::halves;
   Tile tile = {.bands = many_rows ? 1 : 0,
-               .eight_bits = problem.kv_dtype == DType::float8_e4m3 ? 1 : 0};
+               .eight_bits = problem.kv_dtype == DType::float8_e4m3 ? 1 : 0,
+               .latent = shares_loads(problem) ? 1 : 0};
   // Gathering needs the least memory, and so is also the last resort.
   for (tile.gathers = 0; tile.gathers < 2; ++tile.gathers) {
     for (tile.width = widest;; tile.width = static_cast<int>(std::bit_ceil<u32>(tile.width) / 2)) {
@@ -73,7 +79,9 @@ Kernel kernel_of(const Problem& problem, const Target& target, bool aligned, boo
       if (tile.width <= kNarrowestSlice) break;
     }
   }
-  throw std::runtime_error("the GPU has too little shared memory");
+  throw std::invalid_argument(
+      "q has dim " + std::to_string(problem.dim) +
+      " in float32, for which this GPU has too little shared memory; use float16");
 }
 
 KernelSource source_of(const Kernel& kernel) {

@@ -12,8 +12,9 @@ struct Shape {
   int rows;
   int keys;
   int width;
-  int resident;  ///< A multiprocessor holds this many blocks.
-  bool persistent;
+  int resident;          ///< A multiprocessor holds this many blocks.
+  int cluster_size = 1;  ///< This many blocks count as one in the plan.
+  bool persistent = false;
 };
 
 /// A cache's batch and rows are its first two axes.
@@ -33,6 +34,15 @@ struct Kernel {
 /// Leaves out the options that cost these kernels nothing, so that one serves with and without
 /// them.
 KernelTraits traits_with_cache(const Problem& problem);
+
+/// Tells whether one load of a key serves both products. A narrower latent cache takes the usual
+/// tiles, which have twice the rows, and finds its values in the L2 cache.
+inline bool shares_loads(const Problem& problem) {
+  return problem.latent && problem.dim > kBlockColumns && problem.v_dim <= problem.dim;
+}
+
+/// Tells whether the smallest tile fits. On Turing it does not, for float32 keys wider than 512.
+bool fits(const Problem& problem, const Target& target);
 
 /// `aligned` tells whether the keys and the values can be moved 16 bytes at a time. With
 /// `many_rows`, the tile is as tall as the registers allow, and otherwise it has 16 rows.

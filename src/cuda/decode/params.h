@@ -33,7 +33,9 @@ struct Tile {
   int width;   ///< A block takes this many columns of V. A wider dim takes a block for each slice.
   int stages;  ///< Keys and values share one pipeline of this depth.
   int eight_bits;
-  int gathers;  ///< Threads read a number at a time, which suits any strides.
+  int gathers;          ///< Threads read a number at a time, which suits any strides.
+  int latent;           ///< The values are read from the tiles of keys.
+  int sums_as_cluster;  ///< A score is the sum of two parts; see kBlockColumns.
 
   [[nodiscard]] IOATTN_RULE int keys() const { return warps * kWarpRows; }
   [[nodiscard]] IOATTN_RULE int rows() const { return bands > 0 ? bands * keys() : kWarpRows; }
@@ -51,7 +53,7 @@ struct Tile {
   [[nodiscard]] IOATTN_RULE bool widens() const { return eight_bits != 0 && gathers == 0; }
 
   [[nodiscard]] IOATTN_RULE int columns(const KernelTraits& traits) const {
-    return max(traits.dim, width);
+    return max(traits.dim, latent != 0 ? round_up(traits.v_dim, width) : width);
   }
   [[nodiscard]] IOATTN_RULE int query_bytes(const KernelTraits& traits) const {
     return sm80::tile_bytes(traits.element, rows(), traits.dim);
@@ -152,6 +154,7 @@ struct Planning {
 
 struct PrepareParams : Planning {
   bool eight_bits;
+  bool tokens_have_8_bits;  ///< Then q is widened, and the new tokens are stored as they are.
   Elements new_k, new_v, k, v;
   rules::Broadcast k_scale, v_scale;
   Elements q, staged_q;
@@ -174,7 +177,7 @@ struct Results : Planning {
   float scale;     ///< This and `scale_log2` repeat those of ScoreParams.
   float scale_log2;
   float dropout_gain;
-  rules::Broadcast sinks, k_scale, v_scale;
+  rules::Broadcast sinks, q_scale, k_scale, v_scale;
   Elements out;  ///< Its rows are in whole Vec16B.
   Rows lse, lse_rest, max_scores;
 };

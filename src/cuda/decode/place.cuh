@@ -40,8 +40,8 @@ struct Place : WorkTile {
   rules::Span rows;
   int block;  ///< This counts among the work tile's blocks.
   int kv_head;
-  int first_column;  ///< The block's slice of V starts here.
-  float k_scale;
+  int first_column;      ///< The block's slice of V starts here.
+  float k_scale;         ///< It includes that of an 8-bit q.
   int first_draft;       ///< The draft mask applies from this key on.
   rules::Span unmasked;  ///< If only positions and drafts count, every row sees these keys.
 
@@ -55,7 +55,8 @@ struct Place : WorkTile {
     block = number;
     kv_head = block / p.slices;
     first_column = block % p.slices * p.width;
-    k_scale = scale_of_head(p.k_scale, sequence.number, kv_head);
+    k_scale = scale_of_head(p.k_scale, sequence.number, kv_head) *
+              scale_of_head(p.q_scale, sequence.number, kv_head);
     const bool drafts = p.cache.draft_mask.on() && p.cascade.pass != Cascade::Pass::prefix;
     first_draft = drafts ? rules::Cache::first_draft(sequence) : rules::Positions::kFar;
     const rules::Visibility& visibility = sequence.visibility;

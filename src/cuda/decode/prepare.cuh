@@ -31,7 +31,8 @@ class TokenCopy {
     if (sequence_.outside) return;
     const int position = sequence_.appended.begin + at_.row - sequence_.first_query;
     const auto [page, index] = p_.cache.slot(sequence_.row, position);
-    const float scale = scale_of_head(scales, sequence_.number, at_.head);
+    const float scale =
+        p_.tokens_have_8_bits ? 1 : scale_of_head(scales, sequence_.number, at_.head);
     const bool has_page = page >= 0;
     copy(rotary, position, cache, {page, index, at_.head, 0}, [&](float x, void* to) {
       if (has_page && p_.eight_bits) *static_cast<unsigned char*>(to) = rules::to_float8(x / scale);
@@ -57,7 +58,8 @@ class TokenCopy {
     const auto* from = static_cast<const char*>(tokens_.at(at_));
     auto* to = static_cast<char*>(tensor.at(row));
     const auto channel = [&](int c) {
-      return load_number<kElement>(from + c * tokens_.column_stride);
+      const char* number = from + c * tokens_.column_stride;
+      return p_.tokens_have_8_bits ? rules::from_float8(*number) : load_number<kElement>(number);
     };
     const auto angle = [](const rules::Broadcast& table, i64 i) {
       return number_at<kElement>(table, i);

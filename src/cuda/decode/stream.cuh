@@ -1,5 +1,6 @@
 // Tiles of keys and of values alternate in one pipeline in shared memory. Each warp loads 16 of a
-// tile's keys, so warps that also compute on their own keys never wait for one another.
+// tile's keys, so warps that also compute on their own keys never wait for one another. A latent
+// cache has tiles of keys alone.
 #pragma once
 
 #include "cuda/decode/eight_bits.cuh"
@@ -96,7 +97,10 @@ class KeyStream {
 
   IOATTN_DEVICE void load(int stage, bool values) {
     char* to = memory_ + stage * kStageBytes;
-    if (values) {
+    if constexpr (kTile.latent != 0) {
+      load_rows<false>(to);
+      rows_.advance();
+    } else if (values) {
       load_rows<true>(to);
       rows_.advance();
     } else {

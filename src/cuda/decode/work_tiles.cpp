@@ -12,11 +12,12 @@ namespace {
 constexpr int kCombineRows = 32;  // The combine kernel has a block for each so many rows.
 
 SplitKv split_kv_of(const Problem& problem, const Shape& shape, i64 at_once) {
-  SplitKv split_kv = {.cost_fraction = 1 / static_cast<float>(max<i64>(at_once, 1)),
-                      .least_keys = shape.rows <= kWarpRows ? 128 : 256,
-                      .max_splits = kMaxSplits,
-                      .most_rows = rules::kMaxLength,
-                      .rounds_down = shape.persistent};
+  SplitKv split_kv = {
+      .cost_fraction = 1 / static_cast<float>(max<i64>(at_once, 1)),
+      .least_keys = shape.rows <= kWarpRows || shape.width > kBlockColumns ? 128 : 256,
+      .max_splits = kMaxSplits,
+      .most_rows = rules::kMaxLength,
+      .rounds_down = shape.persistent};
   // The workspace must provide for every sequence's splits here, so both splits and rows are few.
   if (problem.batch_invariant) {
     split_kv = {.least_keys = 512,
@@ -87,7 +88,8 @@ void take_work_tiles(const Problem& problem, const Shape& shape, Results& result
   const i64 tiles = problem.batch * most_tiles(problem, rows, shape.rows);
   expect_few_tiles(tiles, blocks_per_work_tile, shape.rows);
   const bool cascades = results.cascade.pass != Cascade::Pass::none;
-  results.resident_blocks = launches.gpu.multiprocessors * shape.resident;
+  results.resident_blocks =
+      max(launches.gpu.multiprocessors * shape.resident / shape.cluster_size, 1);
   const i64 at_once = results.resident_blocks / blocks_per_work_tile;
   const bool listed = cascades || needs_list(problem, shape, tiles, at_once);
   results.balances = listed && !problem.batch_invariant;

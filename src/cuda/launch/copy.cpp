@@ -47,6 +47,13 @@ Array per_key(const Problem& problem, const View& view, int columns) {
   Array array = per_query(problem, view, columns);
   array.rows = problem.keys;
   array.heads = problem.kv_heads;
+  array.element_bytes = static_cast<int>(size_of(problem.kv_dtype));
+  return array;
+}
+
+Array queries_of(const ForwardCall& call) {
+  Array array = per_query(call.problem, call.q, call.problem.dim);
+  array.element_bytes = static_cast<int>(size_of(call.problem.q_dtype()));
   return array;
 }
 

@@ -26,6 +26,7 @@ inline void relocate(Array& x, const Relocator& to) { to.update(x.view); }
 
 Array per_query(const Problem& problem, const View& view, int columns);
 Array per_key(const Problem& problem, const View& view, int columns);
+Array queries_of(const ForwardCall& call);
 Array statistic(const Problem& problem, const View& view);
 Array array_of(const Problem& problem, const rules::Broadcast& numbers);
 

@@ -162,7 +162,7 @@ double gradient_bytes(const Problem& problem) {
 }
 
 Division divide_backward(const Problem& problem, const Geometry& tile, int multiprocessors) {
-  const int blocks = max(multiprocessors * tile.resident / tile.cluster_size, 1);
+  const int blocks = tile.at_once(multiprocessors);
   const CostModel model(problem, tile, blocks);
   const Splits splits = model.best_splits();
   // Only the persistent kernels have dQ store warps.

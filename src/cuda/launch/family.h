@@ -26,6 +26,11 @@ struct Geometry {
   bool holds_bias = false;  ///< The bias goes through shared memory, and so must be staged.
   int width = 0;            ///< A backward kernel's is a multiple of 64, and covers both dims.
   int dq_parts = 0;         ///< This many warps or groups add to different parts of a tile of dQ.
+
+  /// Returns how many work tiles run at a time.
+  [[nodiscard]] int at_once(int multiprocessors) const {
+    return max(multiprocessors * resident / cluster_size, 1);
+  }
 };
 
 }  // namespace ioattn::cuda

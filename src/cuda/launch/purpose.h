@@ -16,6 +16,7 @@ std::string purpose_of(const Config& config) {
   std::string text;
   if constexpr (requires { config.element; }) text = purpose_of(config.element);
   if constexpr (requires { config.traits; }) text = purpose_of(config.traits);
+  if constexpr (requires { config.served(); }) text = purpose_of(config.served());
   if constexpr (requires { config.build; }) text = purpose_of(config.build);
   if constexpr (requires { config.method; }) {
     if (text.empty()) text = purpose_of(Element::fp32);
@@ -26,8 +27,17 @@ std::string purpose_of(const Config& config) {
     if (config.sum == SumOfScores::by_token) text += ", packed weights";
     if (config.sum == SumOfScores::captured) text += ", gradients of captured tensors";
   }
-  if constexpr (requires { config.tile.eight_bits; }) {
+  if constexpr (requires { config.tile.value_stages(); }) {
+    if (config.tile.eight_bits != 0)
+      text += config.tile.eight_bits == config.tile.kInt8 ? ", allow_fp8" : ", 8-bit inputs";
+  } else if constexpr (requires { config.tile.eight_bits; }) {
     if (config.tile.eight_bits != 0) text += ", an 8-bit cache";
+  }
+  if constexpr (requires { config.tile.forward; }) {
+    if (config.tile.forward.eight_bits != 0) text += ", 8-bit inputs";
+  }
+  if constexpr (requires { config.tile.latent; }) {
+    if (config.tile.latent != 0) text += ", a latent cache";
   }
   if constexpr (requires { config.tile.gathers; }) {
     if (config.tile.gathers != 0) text += ", unaligned";

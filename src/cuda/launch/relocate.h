@@ -69,8 +69,10 @@ inline void relocate(ClassifyParams& x, const Relocator& to) {
 }
 inline void relocate(ClassifyBlocksParams& x, const Relocator& to) { to.update(x.cells); }
 
+inline void relocate(EightBitScales& x, const Relocator& to) { to.update(x.of_rows, x.of_tiles); }
 inline void relocate(CommonForward& x, const Relocator& to) {
-  to.update(x.sequences, x.scores, x.schedule, x.masks, x.unseen, x.lse, x.lse_rest, x.runs.served);
+  to.update(x.sequences, x.scores, x.schedule, x.masks, x.unseen, x.lse, x.lse_rest, x.runs.served,
+            x.scales);
 }
 inline void relocate(RowInputs& x, const Relocator& to) {
   to.update(x.q, x.out, x.dout, x.deltas, x.sink_terms);

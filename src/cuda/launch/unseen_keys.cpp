@@ -50,6 +50,7 @@ UnseenKeyParams take_unseen_keys(const Problem& problem, const Array& k, const A
           .k = k.as_input(),
           .v = v.as_input(),
           .element = element_of(problem.dtype),
+          .eight_bits = problem.kv_dtype == DType::float8_e4m3,
           .group = problem.group(),
           .warps = warps};
 }

@@ -22,12 +22,12 @@ Array new_tokens(const Problem& problem, const View& view, int columns) {
   Array array = per_query(problem, view, columns);
   array.rows = problem.cache.new_tokens;
   array.heads = problem.kv_heads;
+  array.element_bytes = static_cast<int>(size_of(problem.q_dtype()));
   return array;
 }
 
 Array stored(const Problem& problem, const View& view, int columns) {
   Array array = per_key(problem, view, columns);
-  array.element_bytes = static_cast<int>(size_of(problem.kv_dtype));
   if (const rules::Cache& cache = problem.cache; cache.on) {
     array.batch = cache.paged() ? cache.page_count : cache.row_count;
     array.rows = cache.paged() ? cache.page_size : problem.keys;
@@ -78,7 +78,7 @@ bool suits_cascade(const Problem& problem) {
                            : cache.shared_prefix >= Cascade::kLeastKeys;
   return is_long && problem.sequences.count > 1 && !problem.batch_invariant &&
          prefill::serves(on) && on.alibi == 0 && on.score_mod == 0 && on.mask_mod == 0 &&
-         problem.k_scale.batch_stride == 0;
+         problem.k_scale.batch_stride == 0 && problem.q_scale.batch_stride == 0;
 }
 
 /// Returns the distance between tokens, if it is the same throughout the batch.
@@ -90,13 +90,19 @@ std::optional<i64> token_stride(const Array& q) {
 }
 
 /// Returns q as the kernels read it.
-Array take_queries(const CacheCall& call, bool cascades, decode::PrepareParams& prepare,
-                   Arena& arena) {
-  const Array q = per_query(call.problem, call.q, call.problem.dim);
+Array take_queries(const CacheCall& call, const CacheKernel& kernel, bool cascades,
+                   decode::PrepareParams& prepare, LaunchList& launches) {
+  const Problem& problem = call.problem;
+  const Array q = queries_of(call);
   const u32 heads = count_heads("q", q);
-  if (!call.problem.cache.rotary.on() && in_whole_vecs(q) && (!cascades || token_stride(q)))
-    return q;
-  const Array staged = take_padded(q, arena);
+  if (kernel.takes_8_bit_queries()) {
+    Array bytes = Staging(launches, false).input(q);
+    bytes.columns = round_up(bytes.columns, kAccessBytes);
+    return bytes;
+  }
+  const bool changes = problem.cache.rotary.on() || problem.q_has_8_bits;
+  if (!changes && in_whole_vecs(q) && (!cascades || token_stride(q))) return q;
+  const Array staged = take_padded(per_query(problem, {}, problem.dim), launches.arena);
   prepare.staged_heads = heads;
   prepare.q = q.as_elements();
   prepare.staged_q = staged.as_elements();
@@ -108,6 +114,7 @@ decode::PrepareParams append_of(const CacheCall& call, const AttendParams& atten
   const Array new_k = new_tokens(problem, call.new_k, problem.dim);
   decode::PrepareParams prepare = {attend};
   prepare.eight_bits = problem.kv_dtype == DType::float8_e4m3;
+  prepare.tokens_have_8_bits = problem.q_has_8_bits;
   prepare.new_heads = count_heads("new_k", new_k);
   prepare.new_k = new_k.as_elements();
   prepare.new_v = new_tokens(problem, call.new_v, problem.v_dim).as_elements();
@@ -161,6 +168,7 @@ void plan_with_cache(const CacheCall& call, LaunchList& launches) {
   attend.page_size = rules::Divisor::of(max(problem.cache.page_size, 1));
   attend.k = caches.k.as_elements();
   attend.v = caches.v.as_elements();
+  attend.q_scale = problem.q_scale;
   attend.k_scale = problem.k_scale;
   attend.v_scale = problem.v_scale;
   decode::PrepareParams prepare = append_of(call, attend);
@@ -170,11 +178,13 @@ void plan_with_cache(const CacheCall& call, LaunchList& launches) {
   take_options(call, attend);
   take_functions(problem, attend, launches);
   const bool cascades = suits_cascade(problem);
-  const Array q = take_queries(call, cascades, prepare, launches.arena);
+  Problem as_read = problem;
+  as_read.q_has_8_bits &= !cascades;  // The two passes share one q, which any kernel can read.
+  const CacheKernel kernel = choose_with_cache(as_read, caches, launches.target);
+  const Array q = take_queries(call, kernel, cascades, prepare, launches);
   attend.q = {.rows = q.as_rows(), .row_bytes = q.columns * q.element_bytes};
   Staging staging(launches, false);
   attend.out = staging.output(per_query(problem, call.out, problem.v_dim)).as_elements();
-  const CacheKernel kernel = choose_with_cache(problem, caches, launches.target);
   attend.key_bounds =
       decode::take_key_bounds(problem, kernel.shape(), attend.mask_arguments, launches);
 
@@ -187,7 +197,7 @@ void plan_with_cache(const CacheCall& call, LaunchList& launches) {
                       .width = width};
     AttendParams over_prefix = attend;
     over_prefix.q.rows.row_stride = token_stride(q).value_or(0);
-    const Problem all = as_one_sequence(problem);
+    const Problem all = as_one_sequence(as_read);
     add_pass(all, choose_with_cache(all, caches, launches.target), caches, over_prefix, prepare,
              launches);
     attend.cascade.pass = Cascade::Pass::suffix;

@@ -35,7 +35,10 @@ Pass with_a_key(Pass call, Arena& arena) {
   p.block_mask = {};
   p.mask = p.changes.bias = {};
   p.score_mod = p.mask_mod = nullptr;
-  call.k = call.v = {.data = arena.take<float>(kMaxHeadDim), .column_stride = 1};
+  call.k = call.v = {.data = arena.take<float>(kMaxKeyDim), .column_stride = 1};
+  if (p.q_has_8_bits) call.q = call.k;
+  p.q_has_8_bits = false;
+  p.kv_dtype = p.dtype;
   if constexpr (std::is_same_v<Pass, BackwardCall>) {
     call.dk = call.dv = call.k;
     call.dbias = {};
@@ -76,10 +79,10 @@ void plan_pass(const Pass& call, Planner planner, LaunchList& launches) {
 ForwardCall with_aligned_keys(ForwardCall call, LaunchList& launches) {
   const Problem& p = call.problem;
   expect_gpu_dtype(p);
-  if (std::gcd(p.dim, p.v_dim) * size_of(p.dtype) % kAccessBytes != 0) return call;
+  if (std::gcd(p.dim, p.v_dim) * size_of(p.kv_dtype) % kAccessBytes != 0) return call;
   Staging staging(launches, true);
   call.k = staging.input(per_key(p, call.k, p.dim)).view;
-  call.v = staging.input(per_key(p, call.v, p.v_dim)).view;
+  call.v = p.latent ? call.k : staging.input(per_key(p, call.v, p.v_dim)).view;
   return call;
 }
 
@@ -89,8 +92,11 @@ void add(const CacheCall& call, LaunchList& launches) {
 }
 
 void add(const ForwardCall& call, LaunchList& launches) {
-  if (suits_decoding(call.problem)) return add(CacheCall{call}, launches);
-  if (gains_by_split_kv(call.problem, launches))
+  if (suits_decoding(call.problem, launches.target)) return add(CacheCall{call}, launches);
+  const Problem& p = call.problem;
+  const bool widens =
+      p.q_has_8_bits && !has_8_bit_mma(p, launches.target) && needs_kernels(p) && p.keys > 0;
+  if (widens || gains_by_split_kv(p, launches))
     return add(CacheCall{with_aligned_keys(call, launches)}, launches);
   plan_pass(call, plan_forward, launches);
 }
@@ -143,8 +149,6 @@ template <class Any>
 void simplify_and_add(const Any& call, LaunchList& launches) {
   if constexpr (requires { call.q; }) {
     if (call.problem.directions > 0) refuse_tangents();
-    if (call.problem.q_has_8_bits)
-      throw std::invalid_argument("q has dtype float8_e4m3, which runs on the CPU alone");
     if (call.problem.mask_mod != nullptr && call.problem.keys > 0) {
       Any simpler = call;
       move_band_to_positions(simpler.problem);

@@ -13,9 +13,14 @@ namespace ioattn::cuda {
 namespace {
 
 /// The sm80 kernels serve all else.
-bool suits_sm90(const Problem& problem, const Target& target) {
-  return target.has_hopper_family && size_of(problem.dtype) == 2 &&
-         max(problem.dim, problem.v_dim) <= 256;
+bool suits_sm90(const Problem& problem, const Target& target, int widest = 2 * kBlockColumns) {
+  return target.has_hopper_family && size_of(problem.dtype) == 2 && problem.dim <= widest;
+}
+
+/// The decoding kernel would need a block for each slice of a latent cache's values, so this holds
+/// for any number of rows.
+bool suits_latent_prefill(const Problem& problem, const Target& target) {
+  return decode::shares_loads(problem) && suits_sm90(problem, target, kMaxKeyDim);
 }
 
 SideKernel side_kernel(SideKernel::Side side, const Geometry& geometry, const Problem& problem,
@@ -27,36 +32,40 @@ SideKernel side_kernel(SideKernel::Side side, const Geometry& geometry, const Pr
           .width = geometry.width};
 }
 
-bool may_decode(const Problem& problem) {
+bool may_decode(const Problem& problem, const Target& target) {
   // With fewer keys, the launches before and after cost more than they gain.
   const bool many_keys = problem.keys >= i64{256} * problem.sequences.per_entry();
   // The other families skip hidden blocks sooner, and do so for each head.
   const bool sparse =
       problem.block_mask.on() || (problem.mask.head_stride != 0 && problem.group() > 1);
-  return many_keys && !sparse;
+  return many_keys && !sparse && decode::fits(problem, target);
 }
 
 }  // namespace
 
-bool suits_decoding(const Problem& problem) {
+bool suits_decoding(const Problem& problem, const Target& target) {
   // Packed queries may all be one sequence's.
-  return may_decode(problem) &&
+  return may_decode(problem, target) &&
          problem.queries <= max<i64>(16, i64{4} * problem.sequences.per_entry());
 }
 
 // Times are in keys, and packed sequences are taken to be equally long.
 bool gains_by_split_kv(const Problem& problem, const LaunchList& launches) {
   constexpr double kLaunches = 1536;
+  if (suits_latent_prefill(problem, launches.target) && may_decode(problem, launches.target) &&
+      prefill::serves(features_of(problem)))
+    return true;
   const rules::Sequences& all = problem.sequences;
   const int count = all.per_entry();
   const int queries = ceil_div(problem.queries, count);
   const double keys =
       all.positions.visibility(queries, problem.keys / count).keys_of_any({0, queries}).size();
-  if (!may_decode(problem) || keys < kLaunches || queries > keys / 2 || problem.mask_mod != nullptr)
+  if (!may_decode(problem, launches.target) || keys < kLaunches || queries > keys / 2 ||
+      problem.mask_mod != nullptr)
     return false;
 
   const Geometry dense = choose_forward(problem, launches).geometry();
-  const double blocks = launches.gpu.multiprocessors * dense.resident;
+  const double blocks = dense.at_once(launches.gpu.multiprocessors);
   const auto waves = [&](int heads, double rows) {
     return std::ceil(rows / dense.queries) * heads * all.count / blocks;
   };
@@ -65,15 +74,41 @@ bool gains_by_split_kv(const Problem& problem, const LaunchList& launches) {
   return slowdown * split * keys + kLaunches < std::ceil(waves(problem.heads, queries)) * keys;
 }
 
-CacheKernel choose_with_cache(const Problem& problem, const decode::Caches& caches,
-                              const Target& target) {
+bool has_8_bit_mma(const Problem& problem, const Target& target) {
+  return suits_sm90(problem, target) && !sm90::divides_columns(problem);
+}
+
+// The softmax sets the time of narrow heads, and the 8-bit kernel reads a bias from global memory.
+bool gains_by_quantising(const Problem& problem, const Target& target) {
+  constexpr int kLeastQueries = 1024;
+  constexpr int kLeastKeysSeen = 6144;  // So many repay the pass that quantises.
+  if (!problem.allow_fp8 || problem.q_has_8_bits || !has_8_bit_mma(problem, target)) return false;
+  // Keys that no query sees must enter no scale, and only a mask of padding readily tells those.
+  if (problem.block_mask.on() || problem.mask_mod != nullptr ||
+      (problem.mask.row_stride | problem.mask.head_stride) != 0) {
+    return false;
+  }
+  const rules::Sequences& all = problem.sequences;
+  const int queries = problem.queries / all.per_entry();
+  const rules::Visibility mean = all.positions.visibility(queries, problem.keys / all.per_entry());
+  return max(problem.dim, problem.v_dim) > 64 && !problem.changes.bias.on() &&
+         queries >= kLeastQueries &&
+         mean.keys_of_any({queries / 2, queries / 2 + 1}).size() >= kLeastKeysSeen;
+}
+
+CacheKernel choose_with_cache(Problem problem, const decode::Caches& caches, const Target& target) {
+  problem.q_has_8_bits &= has_8_bit_mma(problem, target);
   const bool aligned = in_whole_vecs(caches.k) && in_whole_vecs(caches.v);
   const i64 rows = i64{decode::has_single_tokens(problem) ? 1 : problem.queries} * problem.group();
   // With batch_invariant, no size may enter the choice.
   const bool many_rows = problem.batch_invariant || rows > kWarpRows;
-  if (many_rows && aligned && suits_sm90(problem, target) && prefill::serves(features_of(problem)))
+  const bool prefills =
+      suits_latent_prefill(problem, target) || (many_rows && suits_sm90(problem, target));
+  if (prefills && aligned && prefill::serves(features_of(problem)))
     return {prefill::kernel_of(problem)};
-  return {decode::kernel_of(problem, target, aligned, many_rows)};
+  decode::Kernel kernel = decode::kernel_of(problem, target, aligned, many_rows);
+  kernel.tile.sums_as_cluster = suits_sm90(problem, target) && problem.dim > kBlockColumns ? 1 : 0;
+  return {kernel};
 }
 
 ForwardKernel choose_forward(const Problem& problem, const LaunchList& launches) {

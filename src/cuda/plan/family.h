@@ -6,17 +6,25 @@
 #include "cuda/prefill/kernel.h"
 #include "cuda/sm80/launch.h"
 #include "cuda/sm80/short_kernels.h"
+#include "cuda/sm90/eight_bits.h"
 #include "cuda/sm90/launch.h"
 
 namespace ioattn::cuda {
 
 /// Tells whether the decoding kernels serve a forward pass that has no cache. They serve all that
 /// do.
-bool suits_decoding(const Problem& problem);
+bool suits_decoding(const Problem& problem, const Target& target);
 
 /// Those kernels split the keys, and put a KV head's query heads into one tile. This tells whether
 /// that repays their slower steps and their launches in a call with more queries.
 bool gains_by_split_kv(const Problem& problem, const LaunchList& launches);
+
+/// Tells whether a dense kernel multiplies the problem's dims in 8 bits. Otherwise the kernels for
+/// a cache serve 8-bit inputs, by widening them.
+bool has_8_bit_mma(const Problem& problem, const Target& target);
+
+/// Tells whether the caller allows 16-bit inputs to be quantised, and that saves time.
+bool gains_by_quantising(const Problem& problem, const Target& target);
 
 /// Holds the kernel that attends to a cache.
 struct CacheKernel {
@@ -26,14 +34,18 @@ struct CacheKernel {
     return std::visit([](const auto& kernel) { return kernel.shape(); }, config);
   }
 
+  [[nodiscard]] bool takes_8_bit_queries() const {
+    const auto* kernel = std::get_if<prefill::Kernel>(&config);
+    return kernel != nullptr && kernel->tile.forward.eight_bits != 0;
+  }
+
   void add_to(LaunchList& launches, const decode::AttendParams& attend,
               const decode::Caches& caches) const {
     std::visit([&](const auto& kernel) { add_launch(kernel, attend, caches, launches); }, config);
   }
 };
 
-CacheKernel choose_with_cache(const Problem& problem, const decode::Caches& caches,
-                              const Target& target);
+CacheKernel choose_with_cache(Problem problem, const decode::Caches& caches, const Target& target);
 
 /// Holds the main kernel of a pass, of either dense family.
 template <class Sm90, class Sm80>

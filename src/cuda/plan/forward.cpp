@@ -11,7 +11,7 @@ namespace {
 
 Schedule take_schedule(const Problem& problem, const Geometry& geometry, bool only_long,
                        LaunchList& launches) {
-  const int blocks = launches.gpu.multiprocessors * geometry.resident;
+  const int blocks = geometry.at_once(launches.gpu.multiprocessors);
   const rules::Tiling tiling =
       take_balanced_tiling(problem, Side::queries, geometry.queries, blocks, launches.arena,
                            most_listed(problem, only_long));
@@ -21,10 +21,9 @@ Schedule take_schedule(const Problem& problem, const Geometry& geometry, bool on
   return {.tiling = tiling, .counter = dynamic ? launches.arena.take<int>(1) : nullptr};
 }
 
-}  // namespace
-
-void plan_forward(const ForwardCall& call, LaunchList& launches) {
-  const Problem& problem = call.problem;
+/// `eight_bits` takes the place of the call's inputs, if q has 8 bits.
+void plan(const Problem& problem, const ForwardCall& call, const sm90::EightBitInputs& eight_bits,
+          LaunchList& launches) {
   Arena& arena = launches.arena;
   const ForwardKernel kernel = choose_forward(problem, launches);
   const Geometry geometry = kernel.geometry();
@@ -33,10 +32,12 @@ void plan_forward(const ForwardCall& call, LaunchList& launches) {
   const bool has_short = !short_kernels.empty();
   const bool has_long = packed || !has_short;
   Staging staging(launches, geometry.has_tma && !has_short);
-  const Arrays arrays = {.q = staging.input(per_query(problem, call.q, problem.dim)),
-                         .k = staging.input(per_key(problem, call.k, problem.dim)),
-                         .v = staging.input(per_key(problem, call.v, problem.v_dim)),
-                         .out = staging.output(per_query(problem, call.out, problem.v_dim))};
+  Arrays arrays = {eight_bits.q, eight_bits.k, eight_bits.v};
+  if (!problem.q_has_8_bits) {
+    arrays = {staging.input(queries_of(call)), staging.input(per_key(problem, call.k, problem.dim)),
+              staging.input(per_key(problem, call.v, problem.v_dim))};
+  }
+  arrays.out = staging.output(per_query(problem, call.out, problem.v_dim));
   int* key_counts = take_key_counts(problem, arena);
   int* served = take_served(problem, arena);
   const UnseenKeyParams unseen =
@@ -54,6 +55,7 @@ void plan_forward(const ForwardCall& call, LaunchList& launches) {
   }
   params.masks = take_masks(problem, Side::queries, arena);
   params.unseen = unseen.marks;
+  params.scales = eight_bits.scales;
   params.sinks = problem.sinks;
   params.lse = statistic(problem, call.lse).as_rows();
   params.lse_rest = statistic(problem, call.lse_rest).as_rows();
@@ -74,6 +76,19 @@ void plan_forward(const ForwardCall& call, LaunchList& launches) {
   if (has_long) kernel.add_to(launches, problem, arrays, params);
   for (const sm80::ShortForward& own : short_kernels) add_launch(own, arrays, params, launches);
   staging.copy_outputs();
+}
+
+}  // namespace
+
+void plan_forward(const ForwardCall& call, LaunchList& launches) {
+  Problem problem = call.problem;
+  problem.allow_fp8 = gains_by_quantising(problem, launches.target);
+  if (problem.q_has_8_bits)
+    return plan(problem, call, sm90::stage_float8(call, launches), launches);
+  if (!problem.allow_fp8) return plan(problem, call, {}, launches);
+  problem.q_has_8_bits = true;
+  problem.kv_dtype = DType::float8_e4m3;
+  plan(problem, call, sm90::quantise(call, launches), launches);
 }
 
 }  // namespace ioattn::cuda

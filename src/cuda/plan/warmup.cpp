@@ -1,6 +1,7 @@
 // Finds a model's kernels by planning calls that stand for all of its calls.
 #include "cuda/plan/warmup.h"
 
+#include "cuda/decode/kernel.h"
 #include "cuda/plan/backend.h"
 #include "cuda/plan/calls.h"
 
@@ -130,6 +131,7 @@ class Representatives {
     vary(model.sinks, [](Problem& p) { p.sinks = stand_in(0); });
     vary(model.dropout, [](Problem& p) { p.dropout.seed.data = somewhere(); });
     vary(model.max_scores, [](Problem& p) { p.has_max_scores = true; });
+    vary(model.fp8_inputs || model.allow_fp8, [](Problem& p) { p.has_lse = true; });
     vary(model.allow_tf32, [](Problem& p) { p.allow_tf32 = true; });
     vary(model.deterministic, [](Problem& p) { p.deterministic = true; });
     // A call drops a bias that has no scores to change, but not the rest that came with it.
@@ -155,30 +157,43 @@ CacheCall with_few_queries(CacheCall call) {
   return call;
 }
 
-/// Calls visit(call) for the model's calls that have this problem.
 template <class Visit>
-void for_each_call(const Model& model, const ModelFunctions& functions, const Problem& problem,
-                   const Visit& visit) {
-  const View x = {.data = somewhere(), .column_stride = 1};
-  const ForwardCall forward = {problem, x, x, x, x, x};
-  visit(forward);
-  visit(MergeCall{.problem = problem, .parts = {{}}});
-  if (problem.block_mask.on()) visit(SummaryCall{problem.block_mask});
-  if (problem.full_blocks.on()) visit(ClassifyCall{problem, x, x, rules::kStrip, rules::kStrip});
-
+void for_each_cached_call(const Model& model, const ForwardCall& forward, const Visit& visit) {
+  const Problem& problem = forward.problem;
   CacheCall cached = {forward};
-  for (const DType stored : {model.dtype, model.cache_dtype.value_or(model.dtype)}) {
-    cached.problem.kv_dtype = stored;
-    for (const int stride : {1, model.unaligned ? 2 : 1}) {
-      cached.k.column_stride = stride;
+  if (!decode::fits(problem, target_of(gpu(model.device.index)))) return;
+  for (const int stride : {1, model.unaligned ? 2 : 1}) {
+    cached.k.column_stride = stride;
+    for (const bool latent : {false, problem.v_dim <= problem.dim}) {
+      cached.problem.latent = latent;
       visit(cached);
       if (problem.queries == kShortCall) visit(with_few_queries(cached));
     }
   }
+}
 
-  if (!model.training) return;
-  visit(MergeCall{.problem = problem, .parts = {{}}, .backward = true});
-  BackwardCall backward = {problem, x, x, x, x, x, x, {}, x, x, x};
+template <class Visit>
+void for_each_forward_call(const Model& model, ForwardCall forward, const Visit& visit) {
+  Problem& problem = forward.problem;
+  visit(forward);
+  problem.allow_fp8 = model.allow_fp8;
+  if (model.allow_fp8) visit(forward);
+  for_each_cached_call(model, forward, visit);
+  const bool has_8_bit_inputs = model.fp8_inputs && size_of(model.dtype) == 2;
+  if (model.cache_dtype != DType::float8_e4m3 && !has_8_bit_inputs) return;
+  problem.kv_dtype = DType::float8_e4m3;
+  for_each_cached_call(model, forward, visit);
+  if (!has_8_bit_inputs) return;
+  problem.q_has_8_bits = true;
+  visit(forward);
+  for_each_cached_call(model, forward, visit);
+  forward.k.column_stride = 2;  // This reaches the kernel that copies bytes.
+  visit(forward);
+}
+
+template <class Visit>
+void for_each_backward_call(BackwardCall backward, const Visit& visit) {
+  const Problem& problem = backward.problem;
   visit(backward);
   // Among long sequences, a gradient that sums over the queries needs every kernel that another
   // does. Short ones have a kernel of their own for one that has every score.
@@ -193,10 +208,26 @@ void for_each_call(const Model& model, const ModelFunctions& functions, const Pr
     if (problem.sinks.on()) backward.dsinks = stand_in(0, is_float32);
     visit(backward);
   }
+}
+
+/// Calls visit(call) for the model's calls that have this problem.
+template <class Visit>
+void for_each_call(const Model& model, const ModelFunctions& functions, const Problem& problem,
+                   const Visit& visit) {
+  const View x = {.data = somewhere(), .column_stride = 1};
+  for_each_forward_call(model, {problem, x, x, x, x, x}, visit);
+  visit(MergeCall{.problem = problem, .parts = {{}}});
+  if (problem.block_mask.on()) visit(SummaryCall{problem.block_mask});
+  if (problem.full_blocks.on()) visit(ClassifyCall{problem, x, x, rules::kStrip, rules::kStrip});
+
+  if (!model.training) return;
+  visit(MergeCall{.problem = problem, .parts = {{}}, .backward = true});
+  BackwardCall backward = {problem, x, x, x, x, x, x, {}, x, x, x};
+  for_each_backward_call(backward, visit);
   if (problem.score_mod == nullptr || functions.dcaptured.empty() || problem.deterministic) return;
   backward.problem.score_mod = functions.learned_score_mod;
   backward.dcaptured = functions.dcaptured;
-  visit(backward);
+  for_each_backward_call(backward, visit);
 }
 
 }  // namespace

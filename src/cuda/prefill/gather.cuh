@@ -16,8 +16,8 @@ struct RowAddress {
 };
 
 /// Starts to fill every `kPanelStep`th panel from the addresses in shared memory, with zeros past
-/// `row_bytes`. Eight lanes take two rows.
-template <int kPanelStep, int kUnroll, int kRows, int kColumns>
+/// `row_bytes`. That must lie in the last panel, unless `kEndsAnywhere`. Eight lanes take two rows.
+template <int kPanelStep, int kUnroll, bool kEndsAnywhere, int kRows, int kColumns>
 IOATTN_DEVICE void start_gathering(sm90::SharedTile<kRows, kColumns>& tile,
                                    const RowAddress* addresses, int row_bytes) {
   struct alignas(16) Pair {
@@ -39,8 +39,8 @@ IOATTN_DEVICE void start_gathering(sm90::SharedTile<kRows, kColumns>& tile,
       const int sign = static_cast<int>(row >> 32);
       IOATTN_UNROLL for (int panel = 0; panel < tile.kPanels; panel += kPanelStep) {
         const int across = panel / kPanelStep * sm90::kRowBytes;
-        // Only the last panel can reach past a row's end.
-        const bool within = panel + kPanelStep < tile.kPanels || across + byte < row_bytes;
+        const bool within = (!kEndsAnywhere && panel + kPanelStep < tile.kPanels) ||
+                            static_cast<int>(across + byte) < row_bytes;
         ptx::start_copy(
             to[i % 2] + (first + i / 2 * 8) * sm90::kRowBytes + panel * tile.kPanelBytes,
             reinterpret_cast<const char*>(row) + byte + across, sign >= 0 && within);

@@ -41,6 +41,7 @@ class Locator {
   /// The next work tile takes about this many steps to fetch, locate and load.
   static constexpr int kLookahead = 4;
   using KeyRun = Run<kKeys>;
+  using Memory = Shared<kTraits, kTile>;
 
   /// Passes on a run from `step` on, which starts at `key`, and returns its length. mask_mod hides
   /// nothing in its first `whole` steps.
@@ -98,7 +99,7 @@ class Locator {
       const auto address = [&](const Rows& rows) {
         const i64 offset =
             rows.offset(static_cast<u32>(page), static_cast<u32>(index), work.kv_head);
-        return RowAddress::of(rows.data + offset, is_wanted && page >= 0);
+        return RowAddress::of(rows.data + offset + skipped_bytes<kTile>(), is_wanted && page >= 0);
       };
       run.addresses[0][lane + 32 * i] = address(p_.k.rows);
       run.addresses[1][lane + 32 * i] = address(p_.v.rows);
@@ -110,18 +111,25 @@ class Locator {
   IOATTN_DEVICE void drop_hidden_values(const WorkTile& work, int first_key, KeyRun& run) const {
     const decode::WorkTileMasks<kTraits.element, kTraits.features> masks(p_, work);
     IOATTN_NO_UNROLL for (int row = ptx::fresh_lane(); row < kKeys; row += 32) {
-      if (!masks.show_any_of_many(first_key + row) || !masks.draft_mask_shows_any(first_key + row))
-        run.addresses[1][row] = RowAddress::of(nullptr, false);
+      if (masks.show_any_of_many(first_key + row) && masks.draft_mask_shows_any(first_key + row))
+        continue;
+      run.addresses[1][row] = RowAddress::of(nullptr, false);
+      if constexpr (kTile.latent != 0) run.addresses[0][row] = RowAddress::of(nullptr, false);
     }
   }
 
+  /// The next run lends its room to the queries' addresses.
   IOATTN_DEVICE void load_queries(const WorkTile& work) {
+    RowAddress* addresses = shared_.runs[state_.producer_acquire()].addresses[0];
     IOATTN_NO_UNROLL for (int group = 0; group < kShape.groups; ++group) {
-      const int first = group * sm90::kGroupRows;
+      const int first = first_row_of_block<kTile>() + group * sm90::kGroupRows;
       const bool has_rows = ptx::any_lane(first < work.rows.size());
-      if (has_rows) find_queries(work, first);
+      if (has_rows) find_queries(work, first, addresses);
       auto& tile = shared_.q[group][q_state_.in(shared_.q_pipelines[group]).producer_acquire()];
-      if (has_rows) start_gathering<1, 2>(tile, shared_.query_addresses, p_.q.row_bytes);
+      if (has_rows) {
+        start_gathering<1, kTile.is_wide() ? 1 : 2, kTile.is_wide()>(tile, addresses,
+                                                                     query_bytes());
+      }
       // With one stage, the next group is still at work, and this one must not wait for it.
       if (kShape.query_stages == 1) announce_queries(group, group + 1);
     }
@@ -129,16 +137,21 @@ class Locator {
     q_state_.advance();
   }
 
-  IOATTN_DEVICE void find_queries(const WorkTile& work, int first) const {
+  [[nodiscard]] IOATTN_DEVICE int query_bytes() const {
+    return p_.q.row_bytes - 2 * sm90::first_column_of_block<kShape>();
+  }
+
+  IOATTN_DEVICE void find_queries(const WorkTile& work, int first, RowAddress* addresses) const {
     ptx::sync_warp();
     IOATTN_UNROLL for (int i = 0; i < sm90::kGroupRows / 32; ++i) {
       const int row = 32 * i + ptx::fresh_lane();
       const auto [query, head] = work.row(first + row);
-      const char* address = p_.q.rows.at(work.sequence, query, head);
-      shared_.query_addresses[row] = RowAddress::of(address, first + row < work.rows.size());
+      const char* address =
+          p_.q.rows.at(work.sequence, query, head) + 2 * sm90::first_column_of_block<kShape>();
+      addresses[row] = RowAddress::of(address, first + row < work.rows.size());
       // The load cannot start until the last moment then, and should find the row in the L2 cache.
-      IOATTN_UNROLL for (int byte = 0; byte < 2 * kTraits.dim; byte += ptx::kLineBytes) {
-        if (kShape.query_stages == 1) ptx::prefetch(address + byte);
+      IOATTN_UNROLL for (int byte = 0; byte < 2 * Memory::kQueryColumns; byte += ptx::kLineBytes) {
+        if (kShape.query_stages == 1 && byte < query_bytes()) ptx::prefetch(address + byte);
       }
     }
     ptx::sync_warp();
@@ -151,8 +164,8 @@ class Locator {
   }
 
   const Params& p_;
-  Shared<kTraits, kTile>& shared_;
-  sm90::PipelineState<Shared<kTraits, kTile>::kRunStages> state_;
+  Memory& shared_;
+  sm90::PipelineState<Memory::kRunStages> state_;
   sm90::PipelineState<kShape.query_stages> q_state_;
 };
 

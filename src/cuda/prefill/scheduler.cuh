@@ -13,15 +13,17 @@ class Scheduler {
       : p_(p), shared_(shared) {}
 
   IOATTN_DEVICE void run() {
-    typename sm90::WorkQueue<WorkTile>::Writer writer(shared_.queue);
+    typename Queue::Writer writer(shared_.queue);
     const bool listed = p_.queues != nullptr;
-    const auto own = static_cast<int>(blockIdx.x);
+    const auto own = static_cast<int>(Queue::taker());
     int next = !listed                           ? own
                : own < p_.queues->compute_blocks ? Queues::kComputeBound
                                                  : Queues::kMemoryBound;
     IOATTN_NO_UNROLL for (u32 fetched = 0;; ++fetched) {
       WorkTile& work = writer.acquire();
-      const int block = listed ? take_from_queues(next, work) : take_own(next, work);
+      const auto fetch = [&] { return listed ? draw(next) : 0; };
+      const int drawn = ptx::broadcast(shared_.queue.agree_on(fetched, fetch, leads()));
+      const int block = listed ? take_listed(drawn, work) : take_own(next, work);
       ptx::sync_warp();
       if (block >= 0) plan(block, work);
       if (leads() && block < 0) work.steps = -1;
@@ -33,12 +35,25 @@ class Scheduler {
   }
 
  private:
+  using Queue = Shared<kTraits, kTile>::Queue;
   using Queues = decode::Queues;
   static constexpr sm90::ForwardTile kShape = kTile.forward;
   static constexpr int kKeys = kShape.keys;
   static constexpr bool kMaskMod = kTraits.features.mask_mod != 0;
 
   static IOATTN_DEVICE bool leads() { return ptx::fresh_lane() == 0; }
+
+  /// Takes an index from a queue, and returns it with the kind in its lowest bit, or -1.
+  IOATTN_DEVICE int draw(int& kind) const {
+    Queues& queues = *p_.queues;
+    IOATTN_NO_UNROLL for (int tried = 0; tried < Queues::kKinds; ++tried, kind ^= 1) {
+      const int size = queues.orders[kind].size();
+      if (size == 0) continue;
+      const int index = ptx::broadcast(leads() ? ptx::fetch_and_add(&queues.taken[kind], 1) : 0);
+      if (index < size) return 2 * index + kind;
+    }
+    return -1;
+  }
 
   // The next two fill in `found`, and return its KV head, or -1 if no work is left.
 
@@ -50,28 +65,22 @@ class Scheduler {
       const decode::WorkTile work =
           decode::take_unlisted(p_, index / heads, kv_head == 0 && leads());
       if (leads()) decode::store(work, &found);
-      index += static_cast<int>(gridDim.x);
+      index += static_cast<int>(Queue::takers());
       if (work.num_splits > 0) return kv_head;
     }
     return -1;
   }
 
-  IOATTN_DEVICE int take_from_queues(int& kind, decode::WorkTile& found) const {
-    Queues& queues = *p_.queues;
-    IOATTN_NO_UNROLL for (int tried = 0; tried < Queues::kKinds; ++tried, kind ^= 1) {
-      const rules::TileOrder order = queues.orders[kind];
-      if (order.tiles == 0) continue;
-      const int index = ptx::broadcast(leads() ? ptx::fetch_and_add(&queues.taken[kind], 1) : 0);
-      if (index >= order.size()) continue;
-      const auto [kv_head, rank] = order.at(index);
-      const int first = kind == Queues::kComputeBound ? 0 : queues.orders[0].tiles;
-      const auto* from = reinterpret_cast<const Vec16B*>(p_.work_tiles + first + rank);
-      const u32 lane = ptx::fresh_lane();
-      if (lane < sizeof found / sizeof(Vec16B))
-        reinterpret_cast<Vec16B*>(&found)[lane] = from[lane];
-      return kv_head;
-    }
-    return -1;
+  IOATTN_DEVICE int take_listed(int drawn, decode::WorkTile& found) const {
+    if (drawn < 0) return -1;
+    const Queues& queues = *p_.queues;
+    const int kind = drawn % 2;
+    const auto [kv_head, rank] = queues.orders[kind].at(drawn / 2);
+    const int first = kind == Queues::kComputeBound ? 0 : queues.orders[0].tiles;
+    const auto* from = reinterpret_cast<const Vec16B*>(p_.work_tiles + first + rank);
+    const u32 lane = ptx::fresh_lane();
+    if (lane < sizeof found / sizeof(Vec16B)) reinterpret_cast<Vec16B*>(&found)[lane] = from[lane];
+    return kv_head;
   }
 
   IOATTN_DEVICE void plan(int kv_head, WorkTile& work) const {

@@ -37,20 +37,14 @@ IOATTN_DEVICE void widen_rows(sm90::SharedTile<kRows, kColumns>& tile, int first
 }
 
 /// `warp` counts among those that widen this tensor.
-template <KernelTraits kTraits, Tile kTile, class SharedTile, int kStages>
-IOATTN_DEVICE void widen_tiles(Shared<kTraits, kTile>& shared, SharedTile (&tiles)[kStages],
+template <KernelTraits kTraits, Tile kTile, int kRows, int kColumns, int kStages>
+IOATTN_DEVICE void widen_tiles(Shared<kTraits, kTile>& shared,
+                               sm90::SharedTile<kRows, kColumns>* tiles,
                                ptx::Barrier (&loaded)[kStages], sm90::Pipeline<kStages>& pipeline,
                                int warp) {
   constexpr int kOwnRows = kTile.forward.keys / Shared<kTraits, kTile>::kWideningWarps;
-  sm90::PipelineState state(pipeline);
-  shared.queue.for_each_work_tile([&](const WorkTile& work) {
-    IOATTN_NO_UNROLL for (int left = ptx::broadcast(work.steps); left > 0; --left) {
-      loaded[state.stage()].wait(state.phase());
-      widen_rows<kTraits.element, kOwnRows>(tiles[state.stage()], warp * kOwnRows);
-      ptx::fence_shared_for_async();
-      state.full().arrive();
-      state.advance();
-    }
+  sm90::convert_tiles(shared.queue, loaded, pipeline, [&](u32 stage) {
+    widen_rows<kTraits.element, kOwnRows>(tiles[stage], warp * kOwnRows);
   });
 }
 

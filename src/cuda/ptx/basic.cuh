@@ -118,6 +118,16 @@ IOATTN_DEVICE void float8_to_fp16(u32 bytes, u32* pairs) {
       : "r"(bytes));
 }
 
+/// Rounds four values to e4m3, the first into the lowest byte. It needs sm_89.
+IOATTN_DEVICE u32 pack_float8(float a, float b, float c, float d) {
+  u32 bytes;
+  asm("{.reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 h, %4, %3; mov.b32 %0, {l, h};}"
+      : "=r"(bytes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
+}
+
 /// Each of the selector's four hexadecimal digits picks one of the eight bytes.
 IOATTN_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));

@@ -34,6 +34,15 @@ IOATTN_DEVICE void send_to_peer(int& to, int value, Barrier& done) {
       : "memory");
 }
 
+/// `to` and `done` are addresses that at_peer() gave.
+IOATTN_DEVICE void send_to_peer(u32 to, const Float4& x, u32 done) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(to),
+      "f"(x.values[0]), "f"(x.values[1]), "f"(x.values[2]), "f"(x.values[3]), "r"(done)
+      : "memory");
+}
+
 IOATTN_DEVICE void copy_to_peer(u32 to, u32 from, u32 bytes, Barrier& done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "

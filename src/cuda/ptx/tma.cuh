@@ -53,6 +53,25 @@ IOATTN_DEVICE void tma_load(u32 to, const void* map, Corner at, Barrier& done,
       : "memory");
 }
 
+/// Both blocks of a cluster get the box at `to`, and its bytes on `done`.
+IOATTN_DEVICE void tma_multicast(u32 to, const void* map, Corner at, Barrier& done,
+                                 Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(to),
+      "l"(map), "r"(at.axis[0]), "r"(at.axis[1]), "r"(at.axis[2]), "r"(at.axis[3]),
+      "r"(done.address()), "h"(static_cast<unsigned short>(3)), "l"(eviction.policy)
+      : "memory");
+}
+
+/// Brings a box into the L2 cache.
+IOATTN_DEVICE void tma_prefetch(const void* map, Corner at, Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
+          map),
+      "r"(at.axis[0]), "r"(at.axis[1]), "r"(at.axis[2]), "r"(at.axis[3]), "l"(eviction.policy));
+}
+
 /// What lies outside the tensor is not written.
 IOATTN_DEVICE void tma_store(const void* map, Corner at, u32 from, Eviction eviction) {
   asm volatile(

@@ -44,13 +44,20 @@ struct Descriptor {
 template <int kWidth>
 struct Wgmma;
 
+/// With 8-bit operands an MMA sums 32 terms, along the rows of both. Sums of e4m3 products keep
+/// only about 14 bits, and are cut towards zero. Those of int8 products are exact.
+template <int kWidth>
+struct Wgmma8;
+
 // Inline PTX takes no arrays, so each width lists its accumulators and numbers its other operands.
 // clang-format off
 #define IOATTN_UP_TO_16(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7)
 #define IOATTN_UP_TO_32(X) IOATTN_UP_TO_16(X) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15)
-#define IOATTN_UP_TO_48(X) IOATTN_UP_TO_32(X) X(16) X(17) X(18) X(19) X(20) X(21) X(22) X(23)
+#define IOATTN_UP_TO_40(X) IOATTN_UP_TO_32(X) X(16) X(17) X(18) X(19)
+#define IOATTN_UP_TO_48(X) IOATTN_UP_TO_40(X) X(20) X(21) X(22) X(23)
 #define IOATTN_UP_TO_64(X) IOATTN_UP_TO_48(X) X(24) X(25) X(26) X(27) X(28) X(29) X(30) X(31)
-#define IOATTN_UP_TO_80(X) IOATTN_UP_TO_64(X) X(32) X(33) X(34) X(35) X(36) X(37) X(38) X(39)
+#define IOATTN_UP_TO_72(X) IOATTN_UP_TO_64(X) X(32) X(33) X(34) X(35)
+#define IOATTN_UP_TO_80(X) IOATTN_UP_TO_72(X) X(36) X(37) X(38) X(39)
 #define IOATTN_UP_TO_96(X) IOATTN_UP_TO_80(X) X(40) X(41) X(42) X(43) X(44) X(45) X(46) X(47)
 #define IOATTN_UP_TO_112(X) IOATTN_UP_TO_96(X) X(48) X(49) X(50) X(51) X(52) X(53) X(54) X(55)
 #define IOATTN_UP_TO_128(X) IOATTN_UP_TO_112(X) X(56) X(57) X(58) X(59) X(60) X(61) X(62) X(63)
@@ -64,17 +71,20 @@ struct Wgmma;
 #define IOATTN_UP_TO_256(X) IOATTN_UP_TO_240(X) X(120) X(121) X(122) X(123) X(124) X(125) X(126) X(127)
 
 #define IOATTN_NAME(i) ", %" #i
-#define IOATTN_BIND(i) , "+f"(d[i])
+#define IOATTN_FLOAT(i) , "+f"(d[i])
+#define IOATTN_INT(i) , "+r"(d[i])
 
-#define IOATTN_ASM(width, type, add, traits, ...)                                             \
+#define IOATTN_ASM(width, types, constraint, bind, add, traits, ...)                            \
   asm volatile("{.reg .pred add; setp.ne.b32 add, %" #add ", 0;"                                \
-               " wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type             \
-               " {%0" IOATTN_UP_TO_##width(IOATTN_NAME) "}, " traits ";}"                     \
-               : "+f"(d[0]) IOATTN_UP_TO_##width(IOATTN_BIND) : __VA_ARGS__)
+               " wgmma.mma_async.sync.aligned.m64n" #width types                                \
+               " {%0" IOATTN_UP_TO_##width(IOATTN_NAME) "}, " traits ";}"                       \
+               : constraint(d[0]) IOATTN_UP_TO_##width(bind) : __VA_ARGS__)
+
+#define IOATTN_FLOATS(width, types, ...) IOATTN_ASM(width, types, "+f", IOATTN_FLOAT, __VA_ARGS__)
 
 #define IOATTN_EITHER_TYPE(width, ...)                                                          \
-  if constexpr (kElement == Element::bf16) { IOATTN_ASM(width, "bf16", __VA_ARGS__); }          \
-  else { IOATTN_ASM(width, "f16", __VA_ARGS__); }
+  if constexpr (kElement == Element::bf16) { IOATTN_FLOATS(width, "k16.f32.bf16.bf16", __VA_ARGS__); } \
+  else { IOATTN_FLOATS(width, "k16.f32.f16.f16", __VA_ARGS__); }
 
 #define IOATTN_WGMMA(width, i0, i1, i2, i3, i4, i5, i6)                                         \
   template <>                                                                                   \
@@ -109,6 +119,30 @@ IOATTN_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
 IOATTN_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
 IOATTN_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
 IOATTN_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+
+#define IOATTN_WGMMA8(width, i0, i1, i2, i3, i4, i5)                                            \
+  template <>                                                                                   \
+  struct Wgmma8<width> {                                                                        \
+    static IOATTN_DEVICE void run(float (&d)[(width) / 2], Descriptor a, Descriptor b, int add) { \
+      IOATTN_FLOATS(width, "k32.f32.e4m3.e4m3", i0, "%" #i1 ", %" #i2 ", add, 1, 1",            \
+                    "r"(add), "l"(a.bits()), "l"(b.bits()));                                    \
+    }                                                                                           \
+    static IOATTN_DEVICE void run(float (&d)[(width) / 2], const u32 (&a)[4], Descriptor b, int add) { \
+      IOATTN_FLOATS(width, "k32.f32.e4m3.e4m3", i0,                                             \
+                    "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", add, 1, 1",            \
+                    "r"(add), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()));       \
+    }                                                                                           \
+    static IOATTN_DEVICE void run(u32 (&d)[(width) / 2], Descriptor a, Descriptor b, int add) { \
+      IOATTN_ASM(width, "k32.s32.s8.s8", "+r", IOATTN_INT, i0, "%" #i1 ", %" #i2 ", add",       \
+                 "r"(add), "l"(a.bits()), "l"(b.bits()));                                       \
+    }                                                                                           \
+  };
+
+IOATTN_WGMMA8(32, 16, 17, 18, 19, 20, 21)
+IOATTN_WGMMA8(40, 20, 21, 22, 23, 24, 25)
+IOATTN_WGMMA8(64, 32, 33, 34, 35, 36, 37)
+IOATTN_WGMMA8(72, 36, 37, 38, 39, 40, 41)
+IOATTN_WGMMA8(128, 64, 65, 66, 67, 68, 69)
 // clang-format on
 
 }  // namespace ioattn::cuda::ptx

@@ -27,7 +27,7 @@ constexpr int kBlocksForBiasRuns = 8;
 std::vector<int> sizes_for(const Problem& problem) {
   const int longest = max(problem.queries, problem.keys);
   const int count = problem.sequences.count;
-  if (max(problem.dim, problem.v_dim) > kWidestShort) return {};
+  if (max(problem.dim, problem.v_dim) > kWidestShort || problem.q_has_8_bits) return {};
   if (!problem.sequences.packed()) {
     if (longest > kLongestShort) return {};
     return {static_cast<int>(std::bit_ceil<u32>(max(longest, kWarpRows)))};

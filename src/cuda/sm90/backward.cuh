@@ -18,7 +18,7 @@
 //   V, dO                 1                          8 consumer warps
 //   Q, with metadata      1                          256 consumer threads + 2 dQ store warps
 //   bias, per group       1                          128 consumer threads
-//   dS exchange           8 consumer warps           16 warps of a cluster, else unused
+//   dS exchange           8 consumer warps           8 warps, or 16 with divided keys
 //   epilogue, per group   128 consumer threads       1 dQ store warp
 //   dq_ready, per group   1 dQ store warp            unused
 //
@@ -28,7 +28,8 @@
 // of the work tile's keys, needs dS in shared memory. In the widest tile a group cannot hold 64
 // whole rows of dK and dV. The groups then share 64 keys, and divide the scores' and the gradients'
 // columns. A cluster of two blocks then shares the work tile, as dQ's sums over only 64 keys would
-// be too many for the L2 cache.
+// be too many for the L2 cache. Wider heads leave no choice but those sums, and the cluster divides
+// the columns instead; see peer_sum.cuh.
 //
 // These do not pay: prefetching into the L2 cache, a third stage for Q and dO, and computing dQ a
 // step late. Subtracting delta within dP's MMA would gain about 2%, but needs a second format of
@@ -59,7 +60,7 @@ class BackwardConsumer {
         q_(shared.q_pipeline),
         dout_(shared.dout_pipeline),
         exchange_(shared.exchange, shared.exchange_barriers),
-        step_(p, shared, group(), group_query()) {}
+        step_(p, shared, warp, group_query()) {}
 
   IOATTN_DEVICE void run() {
     for (int steps; (steps = ptx::broadcast(queue_.wait().steps)) >= 0; queue_.release()) {
@@ -111,8 +112,9 @@ class BackwardConsumer {
     };
     if constexpr (kDropout) dv_.scale_rows({gain, gain});
     dk_.scale_rows({p_.scale * gain, p_.scale * gain});
-    epilogue_buffer().store(dv_.template pack<kElement>(), origin(p_.dv), group_column());
-    epilogue_buffer().store(dk_.template pack<kElement>(), origin(p_.dk), group_column());
+    const int column = first_column_of_block<kTile>() + group_column();
+    epilogue_buffer().store(dv_.template pack<kElement>(), origin(p_.dv), column);
+    epilogue_buffer().store(dk_.template pack<kElement>(), origin(p_.dk), column);
   }
 
   IOATTN_DEVICE void mainloop(int steps) {
@@ -129,6 +131,8 @@ class BackwardConsumer {
       repeat(steps - 1, [&] {
         if constexpr (kOwnKeys) {
           step_ping_pong();
+        } else if constexpr (kTile.divides_columns != 0) {
+          step_with_two_panels();
         } else {
           step_cooperative();
         }
@@ -215,22 +219,51 @@ class BackwardConsumer {
     add_dq<1>(meta);
   }
 
+  /// This is step_cooperative() for a group that has two panels of dQ, and registers for one.
+  IOATTN_DEVICE void step_with_two_panels() {
+    const QueryMetadata meta = shared_.stage_metadata[q_.stage()];
+    run_to_second_panel(meta);
+    start_scores(q_);
+    fetch_bits(q_);
+    wgmma_wait<1>(dq_);
+    exchange_.release();
+    start_dp(q_);
+    add_dq<1>(meta);
+  }
+
+  /// Only the MMA for the second panel of dQ is left in flight.
+  IOATTN_DEVICE void run_to_second_panel(const QueryMetadata& meta) {
+    exchange_.gather(warp_);
+    start_dv();
+    start_dq<0>();
+    finish_dv<1>();
+    start_dk();
+    wgmma_wait<1>(dq_);
+    add_dq<0>(meta);
+    start_dq<1>();
+    finish_dk<1>();
+  }
+
   IOATTN_DEVICE void last_step() {
     const QueryMetadata meta = shared_.stage_metadata[q_.stage()];
-    ping_pong_.sync();
-    if constexpr (!kOwnKeys) exchange_.gather(warp_);
-    start_dv();
-    start_dk();
-    start_dq();
-    ping_pong_.arrive();
-    finish_dv<1 + kTile.blocks()>();
-    finish_dk<kTile.blocks()>();
+    if constexpr (kTile.divides_columns != 0) {
+      run_to_second_panel(meta);
+    } else {
+      ping_pong_.sync();
+      if constexpr (!kOwnKeys) exchange_.gather(warp_);
+      start_dv();
+      start_dk();
+      start_dq();
+      ping_pong_.arrive();
+      finish_dv<1 + kTile.blocks()>();
+      finish_dk<kTile.blocks()>();
+    }
     wgmma_wait<0>(dq_);
     k_.consumer_release();
     exchange_.release();
     // dK and dV go first, as dQ may have to wait in the epilogue buffer for its semaphore.
     store_gradients(queue_.work());
-    add_dq<0>(meta);
+    if constexpr (kTile.divides_columns == 0) add_dq<0>(meta);
     if constexpr (kTile.clustered()) add_dq<1>(meta);
   }
 
@@ -337,10 +370,10 @@ class BackwardConsumer {
   IOATTN_DEVICE void start_dq() {
     if constexpr (kOwnKeys && kPanel == 0) exchange_.gather(warp_);
     const DqPart<kTile> part = {group()};
+    const int column = kTile.divides_columns != 0 ? group_column() : part.column();
     multiply<kTile.keys()>(dq_, exchange_.ds().columns(part.row(0)),
-                           shared_.k[k_.stage()].columns(part.column() + kPanel * kPanelColumns),
-                           false);
-    if constexpr (kTile.clustered()) {
+                           shared_.k[k_.stage()].columns(column + kPanel * kPanelColumns), false);
+    if constexpr (kTile.divides_keys()) {
       multiply<kTile.keys()>(dq_, exchange_.wait_for_peer_ds().columns(),
                              shared_.peer_k.at[0].columns(group() * kPanelColumns), true);
     }
@@ -388,7 +421,7 @@ class BackwardConsumer {
 template <KernelTraits kTraits, BackwardTile kTile>
 IOATTN_DEVICE void backward(const BackwardParams& p) {
   auto& shared = ptx::shared_memory<BackwardShared<kTraits, kTile>>();
-  clear_padding<kTile.columns>(shared.k, shared.v, shared.q, shared.dout);
+  clear_padding<kTile>(shared.k, shared.v, shared.q, shared.dout);
   const auto produce = [&](int warp) {
     const BackwardProducer<kTraits, kTile> producer = {p, shared};
     if (warp == 0) producer.schedule_and_load_keys();
@@ -401,7 +434,12 @@ IOATTN_DEVICE void backward(const BackwardParams& p) {
     }
     BackwardConsumer<kTraits, kTile, 1>(p, shared, warp).run();
   };
-  run_warp_specialized<kTile.kGroups, kTile.clustered()>(shared, produce, consume);
+  constexpr Roles kRoles = {.groups = kTile.kGroups,
+                            .clustered = kTile.clustered(),
+                            .roomy_producers = kTile.divides_columns != 0 &&
+                                               kTraits.features.dropout == 0 &&
+                                               !kTraits.features.changes_scores()};
+  run_warp_specialized<kRoles>(shared, produce, consume);
 }
 
 }  // namespace ioattn::cuda::sm90

@@ -35,23 +35,23 @@ struct BackwardProducer {
     const int kv_head = work.share.kv_head;
     const Origin keys = keys_in(p.k, work.sequence, kv_head);
     const Origin values = keys_in(p.v, work.sequence, kv_head);
-    const int first_of_work = work.tile * kTile.kWorkTileKeys;
+    const int first_of_work = work.tile * kTile.work_tile_keys();
     const RowMarks all =
-        marks_of<kOn, kTile.kWorkTileKeys>(p.unseen, work.sequence, kv_head, first_of_work);
+        marks_of<kOn, kTile.work_tile_keys()>(p.unseen, work.sequence, kv_head, first_of_work);
     const auto marks = [&](int key) { return all.from_row(key - first_of_work); };
     const int first = first_key_of<kTile>(work);
     const auto once = ptx::Eviction::first();
     LoadBarrier& own = shared.keys_loaded;
     v.producer_acquire();
     shared.v.template load<kTile.columns.values>(values.down(first), marks(first), own, v.full(),
-                                                 once);
-    shared.k[k.producer_acquire()].template load<kTile.columns.keys>(keys.down(first), marks(first),
-                                                                     own, k.full(), once);
-    if constexpr (kTile.clustered()) {
+                                                 once, 0, range_of_block<kTile>(p.v.columns));
+    shared.k[k.producer_acquire()].template load<kTile.columns.keys>(
+        keys.down(first), marks(first), own, k.full(), once, 0, range_of_block<kTile>(p.k.columns));
+    if constexpr (kTile.divides_keys()) {
       const int rank = ptx::rank_in_cluster();
       const int others = first_key_of<kTile>(work, rank ^ 1);
       shared.peer_k.at[0].load(keys.down(others), marks(others), own, k.full(), once, 0,
-                               rank * kTile.width / 2);
+                               {rank * kTile.width / 2});
     }
   }
 
@@ -153,15 +153,16 @@ struct BackwardProducer {
     const u32 stage = q.producer_acquire();
     shared.stage_metadata[stage] = meta;
     shared.q[stage].template load<kTile.columns.keys>(queries, marks, own, q.full(), eviction,
-                                                      sizeof(shared.statistics[0]));
+                                                      sizeof(shared.statistics[0]),
+                                                      range_of_block<kTile>(p.q.columns));
     ptx::tma_load(ptx::shared_address(&shared.statistics[stage]), &p.statistics,
                   {{0, meta.dq.index, 0, 0}}, q.full());
-    shared.dout[dout.producer_acquire()].template load<kTile.columns.values>(gradients, marks, own,
-                                                                             dout.full(), eviction);
+    shared.dout[dout.producer_acquire()].template load<kTile.columns.values>(
+        gradients, marks, own, dout.full(), eviction, 0, range_of_block<kTile>(p.dout.columns));
   }
 
   [[nodiscard]] IOATTN_DEVICE auto scheduler() const {
-    return BackwardScheduler<kOn, kTile.queries, kTile.kWorkTileKeys>(p);
+    return BackwardScheduler<kOn, kTile.queries, kTile.work_tile_keys()>(p);
   }
 };
 

@@ -15,8 +15,13 @@ class StepScores {
   Accumulator<kQueries> dp;      ///< It holds dP^T, and then dS^T.
 
   IOATTN_DEVICE StepScores(const BackwardParams& p, BackwardShared<kTraits, kTile>& shared,
-                           int group, int first_query)
-      : p_(p), shared_(shared), first_query_(first_query), bias_(shared.bias_pipelines[group]) {
+                           int warp, int first_query)
+      : p_(p),
+        shared_(shared),
+        first_query_(first_query),
+        bias_(shared.bias_pipelines[warp / kGroupWarps]),
+        peer_sum_(peer_sum_of(shared, warp)) {
+    if constexpr (kTile.divides_columns != 0) peer_sum_.at[0].open();
     if constexpr (kOn.dropout != 0) seed_ = uniform_key(p.dropout);
   }
 
@@ -45,9 +50,9 @@ class StepScores {
     const auto hook = score_hook<kTraits>(p_, tile());
     const auto gradient = gradient_of(stage);
 
-    wgmma_wait<1>(scores);
+    complete<1>(scores);
     gradient.apply(hook, bias_source<true>(shared_.bias, bias_, warp), scores, dp, kept_,
-                   [&] { wgmma_wait<0>(dp); });
+                   [&] { complete<0>(dp); });
     if constexpr (kLateLses) {
       // After the last branch, the subtraction runs in the gaps between the exponentials. A tile
       // that needs more has it done before, and then subtracts zeros.
@@ -59,7 +64,7 @@ class StepScores {
       find_exponents(stage, hook, tile);
     }
     gradient.exponentiate(scores);
-    if constexpr (!kOn.nonlinear()) wgmma_wait<0>(dp);
+    if constexpr (!kOn.nonlinear()) complete<0>(dp);
     gradient.finish(scores, dp, kept_);
   }
 
@@ -84,6 +89,26 @@ class StepScores {
   static constexpr Features kOn = kTraits.features;
   static constexpr bool kEarlyLses = lse_timing(kOn, kTile) == LseTiming::early;
   static constexpr bool kLateLses = lse_timing(kOn, kTile) == LseTiming::late;
+
+  using PeerSumOrNone = Tiles<PeerSum<kQueries>, kTile.divides_columns>;
+
+  static IOATTN_DEVICE PeerSumOrNone peer_sum_of(BackwardShared<kTraits, kTile>& shared, int warp) {
+    if constexpr (kTile.divides_columns != 0) {
+      return {{{shared.peer_parts.at[warp], shared.peer_barriers.at[warp / kGroupWarps]}}};
+    } else {
+      return {};
+    }
+  }
+
+  /// Waits for a product's MMA, and for any part that the peer has of it.
+  template <int kPending>
+  IOATTN_DEVICE void complete(Accumulator<kQueries>& product) {
+    wgmma_wait<kPending>(product);
+    if constexpr (kTile.divides_columns != 0) {
+      peer_sum_.at[0].add(product);
+      peer_sum_.at[0].reopen(product);
+    }
+  }
 
   template <class Hook, class Place>
   IOATTN_DEVICE void find_exponents(u32 stage, const Hook& hook, Place tile) {
@@ -110,6 +135,7 @@ class StepScores {
   BackwardShared<kTraits, kTile>& shared_;
   int first_query_;
   PipelineState<1> bias_;
+  PeerSumOrNone peer_sum_;
 
   float lses_[kQueries / 4];
   int masks_;

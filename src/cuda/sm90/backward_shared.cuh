@@ -4,6 +4,7 @@
 #include "cuda/sm90/bias.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/exchange.cuh"
+#include "cuda/sm90/peer_sum.cuh"
 #include "cuda/sm90/work_queue.cuh"
 
 namespace ioattn::cuda::sm90 {
@@ -21,7 +22,7 @@ IOATTN_DEVICE int block_rank() {
 /// Returns the first of the keys that a work tile's block number `rank` keeps.
 template <BackwardTile kTile>
 IOATTN_DEVICE int first_key_of(const WorkTile& work, int rank = block_rank<kTile>()) {
-  return work.tile * kTile.kWorkTileKeys + rank * kTile.keys();
+  return work.tile * kTile.work_tile_keys() + (kTile.divides_keys() ? rank * kTile.keys() : 0);
 }
 
 /// Describes a step's contribution to its tile of dQ.
@@ -55,6 +56,7 @@ IOATTN_RULE LseTiming lse_timing(Features on, BackwardTile tile) {
 template <KernelTraits kTraits, BackwardTile kTile>
 struct BackwardShared {
   static_assert(kTile.holds_bias == 0 || !kTile.clustered());
+  static constexpr int kPeerKeyTiles = kTile.divides_keys() ? 1 : 0;
   using Queue = WorkQueue<BackwardWorkTile, kTile.clustered()>;
 
   SharedTile<kTile.keys(), kTile.width> k[kTile.key_stages];
@@ -62,12 +64,15 @@ struct BackwardShared {
   SharedTile<kTile.queries, kTile.width> q[kTile.query_stages];
   SharedTile<kTile.queries, kTile.v_width()> dout[kTile.dout_stages];
   ExchangeTiles<kTile> exchange;
-  EpilogueBuffer<2 / kTile.blocks()> epilogue_buffers[kTile.kWarps];
+  /// Each warp gets the peer's parts of its S and dP here.
+  [[no_unique_address]] Tiles<typename PeerSum<kTile.queries / 2>::Buffer,
+                              kTile.divides_columns * kTile.kWarps> peer_parts;
+  EpilogueBuffer<(kTile.divides_keys() ? 1 : 2)> epilogue_buffers[kTile.kWarps];
   Tiles<BiasTile<bias_element(kTraits.element, kTraits.features), kTile.queries, kGroupRows>,
         kTile.holds_bias * kTile.kGroups>
       bias;
   /// Holds the peer's keys, in the columns of dQ that this block computes.
-  [[no_unique_address]] Tiles<SharedTile<kTile.keys(), kTile.width / 2>, kTile.blocks() - 1> peer_k;
+  [[no_unique_address]] Tiles<SharedTile<kTile.keys(), kTile.width / 2>, kPeerKeyTiles> peer_k;
   Statistics<kTraits.element, kTile.queries> statistics[kTile.query_stages];
   QueryMetadata stage_metadata[kTile.query_stages];
   alignas(
@@ -84,10 +89,11 @@ struct BackwardShared {
   Pipeline<1> dq_ready_pipelines[kTile.kGroups];
   LoadBarrier keys_loaded, queries_loaded;
   Queue queue;
+  [[no_unique_address]] Tiles<PeerSumBarriers, kTile.divides_columns * kTile.kGroups> peer_barriers;
 
   IOATTN_DEVICE void init() {
     for (float& zero : zeros) zero = 0;
-    k_pipeline.init(kTile.blocks(), kTile.kWarps);
+    k_pipeline.init(1 + kPeerKeyTiles, kTile.kWarps);
     v_pipeline.init(1, kTile.kWarps);
     q_pipeline.init(1, 32 * kTile.kWarps + kTile.kGroups);
     dout_pipeline.init(1, kTile.kWarps);
@@ -99,6 +105,9 @@ struct BackwardShared {
     }
     for (auto& pipeline : epilogue_pipelines) pipeline.init(kGroupThreads, 1);
     for (auto& pipeline : dq_ready_pipelines) pipeline.init(1, 1);
+    if constexpr (kTile.divides_columns != 0) {
+      for (auto& barriers : peer_barriers.at) barriers.init();
+    }
     queue.init(32 * kTile.kWarps + 1 + kTile.kGroups);
   }
 };

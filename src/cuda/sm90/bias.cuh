@@ -16,7 +16,7 @@ class BiasTile {
   IOATTN_DEVICE void load(const MappedTensor& bias, const WarpTile<false>& at, ptx::Barrier& done) {
     const int queries = min(at.sequence.visibility.queries, bias.length);
     const Origin origin = origin_of(bias, at.sequence.number, at.head, 0, queries);
-    tile_.load(origin.down(at.query), done, ptx::Eviction::normal(), 0, at.key * kHalves);
+    tile_.load(origin.down(at.query), done, ptx::Eviction::normal(), 0, {at.key * kHalves});
   }
 
   /// Returns the 16 x 16 values from `row` and `column` on, which with `kKeyRows` count in the

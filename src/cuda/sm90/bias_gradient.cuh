@@ -37,8 +37,8 @@ IOATTN_DEVICE void produce_for_bias_gradient(const BiasGradientParams& p,
     const Origin keys = keys_in(of_keys, tile.sequence, tile.head / p.group).down(tile.key);
     IOATTN_NO_UNROLL for (int first = 0; first < dim; first += kPanelColumns) {
       const u32 stage = state.producer_acquire();
-      shared.of_queries[stage].load(queries, state.full(), ptx::Eviction::normal(), 0, first);
-      shared.of_keys[stage].load(keys, state.full(), ptx::Eviction::normal(), 0, first);
+      shared.of_queries[stage].load(queries, state.full(), ptx::Eviction::normal(), 0, {first});
+      shared.of_keys[stage].load(keys, state.full(), ptx::Eviction::normal(), 0, {first});
       state.advance();
     }
   };
@@ -59,8 +59,16 @@ class BiasGradientMma : BiasGradientTile {
 
   IOATTN_DEVICE void start(const WarpTile<false>&, Accumulator<kSize>& scores,
                            Accumulator<kSize>& dp) {
-    start_panels<kTraits.dim, true>(scores);
-    start_panels<kTraits.v_dim, false>(dp);
+    if constexpr (kTraits.dim > kBlockColumns) {
+      start_panels<kBlockColumns, true>(scores);
+      start_panels<kTraits.dim - kBlockColumns, false>(dp);
+      fence_operand(scores);
+      finish(dp);
+      scores.add(dp);
+    } else {
+      start_panels<kTraits.dim, true>(scores);
+    }
+    start_panels<kTraits.v_dim, (kTraits.dim > kBlockColumns)>(dp);
     fence_operand(scores);  // S was complete when dP's first panel released S's last.
   }
 
@@ -70,7 +78,7 @@ class BiasGradientMma : BiasGradientTile {
   }
 
  private:
-  /// Each panel but a step's first releases the one before.
+  /// Each panel releases the one before, unless it is the `kFirst` in flight.
   template <int kDim, bool kFirst>
   IOATTN_DEVICE void start_panels(Accumulator<kSize>& result) {
     IOATTN_UNROLL for (int first = 0; first < kDim; first += kPanelColumns) {
@@ -94,7 +102,7 @@ class BiasGradientMma : BiasGradientTile {
 template <KernelTraits kTraits, SumOfScores kSum>
 IOATTN_DEVICE void bias_gradient(const BiasGradientParams& p) {
   auto& shared = ptx::shared_memory<BiasGradientShared>();
-  run_warp_specialized<BiasGradientTile::kGroups>(
+  run_warp_specialized<Roles{BiasGradientTile::kGroups}>(
       shared,
       [&](int warp) {
         if (warp == 0) produce_for_bias_gradient<kTraits, kSum>(p, shared);

@@ -25,8 +25,8 @@ class DqEpilogue {
   IOATTN_DEVICE void add(Tile& dq, const QueryMetadata& meta, const WorkTile& work) {
     auto& epilogue_buffer = acquire_buffer();
     if (!ptx::any_lane(meta.dq.is_last != 0)) {
-      epilogue_buffer.leave(dq, kTile.clustered() ? kSubtile : 0);
-    } else if constexpr (kSubtile == 0 || !kTile.clustered()) {
+      epilogue_buffer.leave(dq, kTile.divides_keys() ? kSubtile : 0);
+    } else if constexpr (kSubtile == 0 || !kTile.divides_keys()) {
       finish_sum<kSubtile>(dq, meta, work);
     }
     epilogue_.full().arrive();
@@ -66,7 +66,7 @@ class DqEpilogue {
       dq_ready_.advance();
     }
     const int column = part().column() + kPanel * kPanelColumns;
-    const int units = part().units(column);
+    const int units = part().units(p_.query_tiles, column);
     const auto sums = [&] {
       return part().sums(p_.query_tiles, meta.dq.index, warp_ % kGroupWarps, column);
     };

@@ -41,9 +41,10 @@ struct DqPart {
   [[nodiscard]] IOATTN_DEVICE int column() const { return kTile.dq_column(number()); }
 
   /// Counts the accumulator's units in the panel from `column` on.
-  static IOATTN_DEVICE int units(int column) {
-    const int columns =
-        kTile.columns.keys == kTile.width ? kPanelColumns : kTile.columns.keys - column;
+  static IOATTN_DEVICE int units(const QueryTiles& tiles, int column) {
+    const int columns = kTile.divides_columns != 0          ? tiles.dq_columns - column
+                        : kTile.columns.keys == kTile.width ? kPanelColumns
+                                                            : kTile.columns.keys - column;
     return min(columns, int{kPanelColumns}) / DqUnit::kColumns;
   }
 
@@ -132,7 +133,7 @@ class DqStoreWarp {
   IOATTN_DEVICE void send(const DqMetadata& meta, int subtile) {
     constexpr int kUnits = sizeof shared_.epilogue_buffers[0] / sizeof(DqUnit);
     const int column = part_.column() + subtile * kUnits * DqUnit::kColumns;
-    const int units = min(part_.units(column), int{kUnits});
+    const int units = min(part_.units(tiles_, column), int{kUnits});
     if (units <= 0) return;
     ptx::fence_shared_for_async();
     IOATTN_UNROLL for (int warp = 0; warp < kGroupWarps; ++warp) {

@@ -44,6 +44,7 @@ class EpilogueBuffer {
     }
   }
 
+  IOATTN_DEVICE char* bytes() { return tile_.bytes; }
   [[nodiscard]] IOATTN_DEVICE u32 address() const { return tile_.address(); }
 
   /// The warp must also call this before the block exits.

@@ -16,6 +16,9 @@
 //   K, with metadata   32 W                    every consumer thread, as each reads the metadata
 //   V                  W                       the consumer warps
 //   bias, per group    128                     the group's threads
+//
+// With 8-bit operands float8_consumer.cuh has the mainloop, and warp 1 loads both K and V. All 64
+// threads of warps 2 and 3 transpose V, fill its pipeline and read the queue.
 #pragma once
 
 #include "cuda/common/dropout.cuh"
@@ -61,6 +64,17 @@ class QueryBand {
     return p_.scores.scale_log2;
   }
 
+  static IOATTN_DEVICE float key_scale(const ForwardWorkTile& work) { return work.scales.k; }
+
+  [[nodiscard]] IOATTN_DEVICE RowScales query_scales(const WorkTile& work, int r) const {
+    const int query =
+        work.tile * kTile.queries() + warp_ * kWarpRows + thread_row(r, ptx::fresh_lane());
+    return p_.scales.of_row(work.sequence, min(query, work.sequence.visibility.queries - 1),
+                            work.head);
+  }
+
+  [[nodiscard]] IOATTN_DEVICE float prescale() const { return p_.prescale; }
+
   IOATTN_DEVICE void sit_out_step() {
     if constexpr (kTile.holds_bias != 0) {
       bias_.consumer_wait();
@@ -88,10 +102,12 @@ class QueryBand {
 
   IOATTN_DEVICE void store(const ForwardWorkTile& work, const SoftmaxEpilogue<kTraits>& ends,
                            Accumulator<kTraits.v_dim>& out) {
-    out.scale_rows(ends.factors);
+    const float v_scale = kTile.eight_bits == ForwardTile::kFloat8 ? work.scales.v : 1;
+    out.scale_rows({ends.factors[0] * v_scale, ends.factors[1] * v_scale});
     const Origin origin = work.out.down(warp_ * kWarpRows);
-    shared_.epilogue_buffers[warp_].template store<kTile.columns.values>(
-        out.template pack<kTraits.element>(), origin);
+    shared_.epilogue_buffers[warp_]
+        .template store<kTile.columns.values*(kTile.eight_bits != 0 ? 2 : 1)>(
+            out.template pack<kTraits.element>(), origin, first_column_of_block<kTile>());
   }
 
  private:
@@ -109,12 +125,17 @@ template <KernelTraits kTraits, ForwardTile kTile>
 IOATTN_DEVICE void forward(const ForwardParams& p) {
   using Shared = ForwardShared<kTraits, kTile>;
   auto& shared = ptx::shared_memory<Shared>();
-  clear_padding<kTile.columns>(shared.q, shared.k);
-  run_warp_specialized<kTile.groups>(
+  clear_padding<kTile>(shared.q, shared.k);
+  if constexpr (Shared::kEightBits) write_ones(shared.v);
+  constexpr Roles kRoles = {.groups = kTile.groups,
+                            .clustered = kTile.divides_columns != 0,
+                            .lone_warps = kGroupWarps - Shared::kTransposingWarps,
+                            .roomy_producers = Shared::kEightBits};
+  run_warp_specialized<kRoles>(
       shared, [&](int warp) { ForwardProducer<kTraits, kTile>{p, shared}.run(warp); },
       [&](int warp) {
         QueryBand<kTraits, kTile> band(p, shared, warp);
-        ForwardConsumer<kTraits, kTile, Shared, decltype(band)>(shared, band, warp).run();
+        consume_forward<kTraits, kTile>(shared, band, warp);
         shared.epilogue_buffers[warp].wait_until_empty();
       });
 }

@@ -5,7 +5,7 @@
 // computes the softmax of S while the second MMA runs. The overlap carries on from one work tile to
 // the next, so the tensor cores never drain between them. Taking some of the exponentials by a
 // polynomial does not pay. Group g awaits its ping-pong turn at named barrier 1 + g, which counts
-// 256 threads.
+// 256 threads. In a cluster, the peer's part of S arrives in the warp's epilogue buffer.
 //
 // The kernels differ in what a warp's rows are, and say so by a class `Band`:
 //
@@ -18,6 +18,7 @@
 #pragma once
 
 #include "cuda/common/long_sums.cuh"
+#include "cuda/sm90/peer_sum.cuh"
 #include "cuda/sm90/tile.cuh"
 #include "cuda/sm90/work_queue.cuh"
 
@@ -30,6 +31,32 @@ struct alignas(8) KeyMetadata {
   int masks;  ///< It holds flags of type Masks, and is not 0 if the scores need the prescale.
 };
 
+/// Lets `idle` steps pass, in which the group sees nothing, and takes them off `steps_left`.
+IOATTN_DEVICE void sit_out(int idle, int& steps_left, auto& k, auto& v, const auto& ping_pong,
+                           auto& band) {
+  IOATTN_NO_UNROLL for (; idle > 0; --idle, --steps_left) {
+    k.consumer_wait();
+    ping_pong.sync();
+    ping_pong.arrive();
+    k.consumer_release_thread();
+    band.sit_out_step();
+    v.consumer_wait();
+    v.consumer_release();
+  }
+}
+
+/// Starts out += weights * v, over the first columns of `v`, in a block of `kThreads`.
+template <Element kElement, int kThreads, int kColumns, int kKeys, class Values>
+IOATTN_DEVICE void start_output_mma(Accumulator<kColumns>& out, Packed<kKeys>& weights,
+                                    const Values& v) {
+  // ptxas wants one MMA's operands to fit the registers that a thread has at its launch.
+  if constexpr (kThreads > 3 * kGroupThreads && kColumns > 128) {
+    start_split_mma<kElement, 128>(out, weights, v.columns(), v.columns(128));
+  } else {
+    start_mma<kElement, kKeys>(out, weights, v.columns(), true);
+  }
+}
+
 template <KernelTraits kTraits, ForwardTile kTile, class Shared, class Band>
 class ForwardConsumer {
  public:
@@ -41,11 +68,12 @@ class ForwardConsumer {
         ping_pong_(group()),
         q_(shared.q_pipelines[group()]),
         k_(shared.k_pipeline),
-        v_(shared.v_pipeline) {}
+        v_(shared.v_pipeline),
+        peer_sum_(shared.epilogue_buffers[warp].bytes(), shared.peer_barriers[group()]) {}
 
   IOATTN_DEVICE void run() {
     while (take_work_tile()) {
-      if (sit_out()) mainloop();
+      if (skip_idle_steps()) mainloop();
     }
   }
 
@@ -68,19 +96,10 @@ class ForwardConsumer {
     return ptx::broadcast(queue_.work().idle_steps[group()]);
   }
 
-  /// Lets the work tile's first steps pass, in which the group sees nothing. Tells whether any are
-  /// left.
-  IOATTN_DEVICE bool sit_out() {
+  /// Sits out the work tile's idle steps, and tells whether any others are left.
+  IOATTN_DEVICE bool skip_idle_steps() {
     q_.consumer_wait();
-    IOATTN_NO_UNROLL for (int idle = idle_steps(); idle > 0; --idle, --steps_left_) {
-      k_.consumer_wait();
-      ping_pong_.sync();
-      ping_pong_.arrive();
-      k_.consumer_release_thread();
-      band_.sit_out_step();
-      v_.consumer_wait();
-      v_.consumer_release();
-    }
+    sit_out(idle_steps(), steps_left_, k_, v_, ping_pong_, band_);
     if (steps_left_ > 0) return true;
     q_.consumer_release();
     queue_.release();
@@ -128,6 +147,10 @@ class ForwardConsumer {
   }
 
   IOATTN_DEVICE void start_scores() {
+    if constexpr (kTile.divides_columns != 0) {
+      shared_.epilogue_buffers[warp_].wait_until_empty();
+      peer_sum_.open();
+    }
     const u32 stage = k_.consumer_wait();
     meta_ = shared_.stage_metadata[stage];
     ping_pong_.sync();
@@ -143,6 +166,7 @@ class ForwardConsumer {
       wgmma_wait<(kTile.groups == 3 && kOn.bias != 0 ? 0 : kPending)>(scores_);
       k_.consumer_release_thread();
       if (--steps_left_ == 0) q_.consumer_release();
+      if constexpr (kTile.divides_columns != 0) peer_sum_.add(scores_);
     };
     band_.weigh(queue_.work(), meta_, scores_, wait, [&] {
       needs_rescale_ = kFirst || !kKeepsMax || !softmax_.try_keep_max(scores_, scale_log2());
@@ -153,13 +177,8 @@ class ForwardConsumer {
   }
 
   IOATTN_DEVICE void start_output() {
-    const auto& v = shared_.v[v_.consumer_wait()];
-    // ptxas wants one MMA's operands to fit the registers that a thread has at its launch.
-    if constexpr (Shared::kThreads > 3 * kGroupThreads && kTraits.v_dim > 128) {
-      start_split_mma<kTraits.element, 128>(out_, weights_, v.columns(), v.columns(128));
-    } else {
-      start_mma<kTraits.element, kTile.keys>(out_, weights_, v.columns(), true);
-    }
+    start_output_mma<kTraits.element, Shared::kThreads>(out_, weights_,
+                                                        shared_.v[v_.consumer_wait()]);
   }
 
   IOATTN_DEVICE void finish_output() {
@@ -190,6 +209,7 @@ class ForwardConsumer {
   PipelineState<kTile.query_stages> q_;
   PipelineState<kTile.key_stages> k_;
   PipelineState<kTile.key_stages> v_;
+  PeerSum<kTile.keys> peer_sum_;
 
   int steps_left_;
   KeyMetadata meta_;

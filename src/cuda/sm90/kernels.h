@@ -6,13 +6,24 @@
 
 namespace ioattn::cuda::sm90 {
 
+/// Takes a block's traits, and returns them with the widest dims that its kernel serves.
+KernelTraits of_cluster(KernelTraits traits, const auto& tile) {
+  for (int* dim : {&traits.dim, &traits.v_dim}) {
+    if (tile.divides_columns != 0 && *dim == kBlockColumns) *dim *= 2;
+  }
+  return traits;
+}
+
 struct ForwardKernel {
   KernelTraits traits;
   ForwardTile tile;
 
+  [[nodiscard]] KernelTraits served() const { return of_cluster(traits, tile); }
+
   [[nodiscard]] Geometry geometry() const {
     return {.queries = tile.queries(),
             .keys = tile.keys,
+            .cluster_size = tile.blocks(),
             .persistent = true,
             .has_tma = true,
             .holds_bias = tile.holds_bias != 0};
@@ -23,14 +34,16 @@ struct BackwardKernel {
   KernelTraits traits;
   BackwardTile tile;
 
+  [[nodiscard]] KernelTraits served() const { return of_cluster(traits, tile); }
+
   [[nodiscard]] Geometry geometry() const {
     return {.queries = tile.queries,
-            .keys = BackwardTile::kWorkTileKeys,
+            .keys = tile.work_tile_keys(),
             .cluster_size = tile.blocks(),
             .persistent = true,
             .has_tma = true,
             .holds_bias = tile.holds_bias != 0,
-            .width = tile.width,
+            .width = tile.divides_columns != 0 ? 2 * tile.width : tile.width,
             .dq_parts = BackwardTile::kGroups * tile.blocks()};
   }
 };

@@ -7,6 +7,7 @@ namespace ioattn::cuda::sm90 {
 void add_launch(const ForwardKernel& kernel, const Problem& problem, const Arrays& arrays,
                 const CommonForward& common, LaunchList& launches) {
   const ForwardTile tile = kernel.tile;
+  const int v_dim = problem.v_dim;
   const auto params = [=, bias = bias_rows(problem, common.scores.bias)](const Relocator& to) {
     return ForwardParams{to(common),
                          map_trimmed(to(arrays.q), kGroupRows),
@@ -14,9 +15,10 @@ void add_launch(const ForwardKernel& kernel, const Problem& problem, const Array
                          map_trimmed(to(arrays.v), tile.keys),
                          map_trimmed(to(arrays.out), kWarpRows),
                          tile.holds_bias != 0 ? map_tensor(to(bias), kGroupRows) : MappedTensor{},
-                         arrays.v.columns};
+                         v_dim};
   };
-  add_persistent(kernel, common.schedule.tiling.order.size(), tile.threads(), 1, params, launches);
+  add_persistent(kernel, common.schedule.tiling.order.size(), tile.threads(), tile.blocks(), params,
+                 launches);
 }
 
 void add_launch(const BackwardKernel& kernel, const Problem& problem, const Arrays& arrays,

@@ -45,7 +45,8 @@ TensorMap map_rows(const Array& tensor, int box_rows, int box_columns) {
 }  // namespace
 
 MappedTensor map_tensor(const Array& tensor, int box_rows) {
-  return {map_rows(tensor, box_rows, kPanelColumns), tensor.as_rows(), tensor.rows};
+  return {map_rows(tensor, box_rows, kPanelColumns), tensor.as_rows(), tensor.rows,
+          static_cast<int>(halves_of(tensor))};
 }
 
 TrimmedTensor map_trimmed(const Array& tensor, int box_rows) {

@@ -120,10 +120,19 @@ IOATTN_DEVICE void start_block(Shared& shared) {
   ptx::pdl_wait();
 }
 
-/// Runs produce(warp) in one thread of each of the first group's warps, and consume(warp) in the
-/// `kGroups` groups that follow, which get nearly all the registers. Both count warps from zero.
-template <int kGroups, bool kClustered = false, class Shared, class Produce, class Consume>
+/// Says how a block's warps divide the work and the registers.
+struct Roles {
+  int groups;  ///< This many consumer groups follow the producers' group.
+  bool clustered = false;
+  int lone_warps = kGroupWarps;  ///< In the first so many producer warps, only one thread works.
+  bool roomy_producers = false;  ///< Two consumer groups each give up eight more registers.
+};
+
+/// Runs produce(warp) in the first group's warps, and consume(warp) in the others, which get nearly
+/// all the registers. Both count warps from zero.
+template <Roles kRoles, class Shared, class Produce, class Consume>
 IOATTN_DEVICE void run_warp_specialized(Shared& shared, Produce produce, Consume consume) {
+  constexpr bool kClustered = kRoles.clustered;
   start_block<kClustered>(shared);
   const auto leave = [] {
     // Each block must outlive the other's last signal.
@@ -131,12 +140,12 @@ IOATTN_DEVICE void run_warp_specialized(Shared& shared, Produce produce, Consume
   };
   const int warp = ptx::warp();
   if (warp < kGroupWarps) {
-    ptx::setmaxnreg_dec<kGroups == 2 ? 24 : 32>();
-    if (!ptx::elect()) return;
+    ptx::setmaxnreg_dec<kRoles.groups == 3 ? 32 : kRoles.roomy_producers ? 40 : 24>();
+    if ((kRoles.lone_warps == kGroupWarps || warp < kRoles.lone_warps) && !ptx::elect()) return;
     produce(warp);
     leave();
   } else {
-    ptx::setmaxnreg_inc<kGroups == 2 ? 240 : 160>();
+    ptx::setmaxnreg_inc<kRoles.groups == 3 ? 160 : kRoles.roomy_producers ? 232 : 240>();
     consume(warp - kGroupWarps);
     leave();
   }

@@ -49,6 +49,14 @@ class LoadBarrier {
   u32 phase_;
 };
 
+/// A load takes a tensor's columns from `first` on, in at most so many `panels`.
+struct ColumnRange {
+  static constexpr int kAll = 1024;
+
+  int first = 0;
+  int panels = kAll;
+};
+
 /// Holds 16-bit values in panels of 64 columns, with the 128-byte swizzle of TMA and wgmma.
 template <int kRows, int kColumns>
 struct alignas(1024) SharedTile {
@@ -61,9 +69,10 @@ struct alignas(1024) SharedTile {
     return ptx::shared_address(bytes) + panel * kPanelBytes;
   }
 
-  /// Returns the rows from `row` on, for an MMA that sums along them.
-  [[nodiscard]] IOATTN_DEVICE Operand<kPanelBytes, false> rows(int row = 0) const {
-    return {ptx::Descriptor::at(address() + row * kRowBytes, 16)};
+  /// Returns the rows from `row` on, for an MMA that sums along them from `column`, which must
+  /// start a panel.
+  [[nodiscard]] IOATTN_DEVICE Operand<kPanelBytes, false> rows(int row = 0, int column = 0) const {
+    return {ptx::Descriptor::at(address(column / kPanelColumns) + row * kRowBytes, 16)};
   }
 
   /// Returns the columns from `column` on, which must start a panel, for an MMA that sums down
@@ -78,17 +87,18 @@ struct alignas(1024) SharedTile {
     return column / kPanelColumns * kPanelBytes + row * kRowBytes + chunk * 16;
   }
 
-  /// Starts to load `kUsed` columns from `first` on, and arrives on `done` for them and
+  /// Starts to load `kUsed` columns of `range`, and arrives on `done` for them and
   /// `more_bytes`. If they end within a panel, they must be all that the rows have.
   template <int kUsed = kColumns>
   IOATTN_DEVICE void load(Origin origin, ptx::Barrier& done,
                           ptx::Eviction eviction = ptx::Eviction::normal(), u32 more_bytes = 0,
-                          int first = 0) {
+                          ColumnRange range = {}) {
     constexpr int kUsedPanels = ceil_div(kUsed, kPanelColumns);
-    done.arrive_expecting(kRows * kUsed * 2 + more_bytes);
+    done.arrive_expecting(kRows * min(kUsed, range.panels * kPanelColumns) * 2 + more_bytes);
     IOATTN_UNROLL for (int panel = 0; panel < kUsedPanels; ++panel) {
+      if (panel >= range.panels) break;
       ptx::tma_load(address(panel), origin.map(panel * kPanelColumns, kUsed),
-                    origin.corner(first + panel * kPanelColumns), done, eviction);
+                    origin.corner(range.first + panel * kPanelColumns), done, eviction);
     }
   }
 
@@ -97,9 +107,9 @@ struct alignas(1024) SharedTile {
   template <int kUsed = kColumns>
   IOATTN_DEVICE void load(Origin origin, const RowMarks& marks, LoadBarrier& own,
                           ptx::Barrier& done, ptx::Eviction eviction = ptx::Eviction::normal(),
-                          u32 more_bytes = 0, int first = 0) {
+                          u32 more_bytes = 0, ColumnRange range = {}) {
     load<kUsed>(origin, marks.any() ? own.barrier : done, eviction, marks.any() ? 0 : more_bytes,
-                first);
+                range);
     if (!marks.any()) return;
     own.wait();
     IOATTN_NO_UNROLL for (int row = 0; row < kRows; ++row) {
@@ -133,9 +143,9 @@ struct alignas(1024) SharedTile {
 };
 
 /// TMA leaves a tile's padding alone, so the whole block zeroes it once, before start_block().
-template <Columns kColumns, class... Arrays>
+template <auto kTile, class... Arrays>
 IOATTN_DEVICE void clear_padding(Arrays&... tiles) {
-  if constexpr (kColumns.are_padded()) {
+  if constexpr (kTile.columns.are_padded() || kTile.divides_columns != 0) {
     const auto clear = [](auto& array) {
       auto* fours = reinterpret_cast<ptx::Float4*>(&array);
       IOATTN_NO_UNROLL for (u32 i = threadIdx.x; i < sizeof array / sizeof *fours; i += blockDim.x)

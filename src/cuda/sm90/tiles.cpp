@@ -10,9 +10,16 @@ namespace {
 
 int width_of(const Problem& problem) { return max(problem.dim, problem.v_dim); }
 
+/// The blocks of a cluster run the same code, on whole panels.
+int columns_of_block(const Problem& problem, int dim, int multiple) {
+  return min(round_up(dim, divides_columns(problem) ? kPanelColumns : multiple), kBlockColumns);
+}
+
 template <class Tile>
 Tile with_columns(Tile tile, const Problem& problem) {
-  tile.columns = {round_up(problem.dim, 8), round_up(problem.v_dim, 8)};
+  tile.columns = {columns_of_block(problem, problem.dim, 8),
+                  columns_of_block(problem, problem.v_dim, 8)};
+  tile.divides_columns = divides_columns(problem) ? 1 : 0;
   return tile;
 }
 
@@ -118,6 +125,13 @@ bool may_take_80_keys(const Problem& problem) {
          has_plain_scores(problem) && !features_of(problem).skips_cells();
 }
 
+ForwardTile eight_bit_tile(const Problem& problem) {
+  if (width_of(problem) > 128)
+    return {.groups = 2, .keys = kFloat8Keys, .query_stages = 1, .key_stages = 2};
+  const bool three = has_plain_scores(problem) && suits_three_groups(problem);
+  return {.groups = three ? 3 : 2, .keys = kFloat8Keys, .query_stages = 2, .key_stages = 4};
+}
+
 /// A tile's keys decide how sums are rounded, so the batch and the heads change only its groups.
 ForwardTile forward_tile(const Problem& problem, int blocks) {
   const double heads = static_cast<double>(problem.sequences.count) * problem.heads / blocks;
@@ -126,6 +140,10 @@ ForwardTile forward_tile(const Problem& problem, int blocks) {
     const ForwardTile two = with_two_groups(three, problem);
     return time(problem, three, heads) < gain * time(problem, two, heads) ? three : two;
   };
+  if (problem.q_has_8_bits) {
+    const ForwardTile tile = eight_bit_tile(problem);
+    return tile.groups == 3 ? with_best_groups(tile, forward_time, 1.2) : tile;
+  }
   const ForwardTile usual = usual_forward_tile(problem);
   // Tiles of 192 x 80 fit many lengths that those of 128 x 128 fit badly.
   const ForwardTile tall = {
@@ -144,7 +162,11 @@ BackwardTile backward_tile(const Problem& problem) {
       !has_long_gradients(problem))
     return {.width = 192, .queries = 64, .query_stages = 2, .dout_stages = 2, .key_stages = 1};
   if (width > 128)
-    return {.width = 256, .queries = 64, .query_stages = 2, .dout_stages = 1, .key_stages = 1};
+    return {.width = kBlockColumns,
+            .queries = 64,
+            .query_stages = 2,
+            .dout_stages = 1,
+            .key_stages = 1};
   // A bias takes the place of K's second stage, which holds 128 queries' worth only at 16 bits.
   const bool bias_fits = bias != 4;
   // With these three together, 128 queries' scores would spill.
@@ -160,8 +182,34 @@ BackwardTile backward_tile(const Problem& problem) {
 
 }  // namespace
 
+bool divides_columns(const Problem& problem) { return width_of(problem) > kBlockColumns; }
+
+KernelTraits of_block(KernelTraits traits, const Problem& problem) {
+  traits.dim = columns_of_block(problem, problem.dim, 16);
+  traits.v_dim = columns_of_block(problem, problem.v_dim, 16);
+  return traits;
+}
+
+bool needs_exact_sum(const Problem& problem) {
+  return problem.has_lse || problem.sinks.on() || problem.dropout.on();
+}
+
+KernelTraits with_8_bits(KernelTraits traits) {
+  traits.dim = round_up(traits.dim, 32);
+  traits.v_dim = round_up(traits.v_dim, kPanelColumns);
+  traits.features.guards = 0;
+  return traits;
+}
+
 ForwardKernel forward_kernel(const Problem& problem, int multiprocessors) {
-  KernelTraits traits = traits_of(problem, 16);
+  if (problem.q_has_8_bits) {
+    ForwardTile tile = forward_tile(problem, multiprocessors);
+    tile.columns = {round_up(problem.dim, 16) / 2, round_up(problem.v_dim, 16) / 2};
+    tile.eight_bits = problem.allow_fp8 ? ForwardTile::kInt8 : ForwardTile::kFloat8;
+    tile.exact_sum = needs_exact_sum(problem) ? 1 : 0;
+    return {with_8_bits(traits_of(problem, 16)), tile};
+  }
+  KernelTraits traits = of_block(traits_of(problem, 16), problem);
   // Wider kernels lose nothing to the code for long sums.
   if (width_of(problem) <= 64 && problem.keys <= run_terms(traits.element))
     traits.features.guards = 0;
@@ -169,7 +217,7 @@ ForwardKernel forward_kernel(const Problem& problem, int multiprocessors) {
 }
 
 BackwardKernel backward_kernel(const Problem& problem) {
-  return {.traits = backward_traits_of(problem, 16),
+  return {.traits = of_block(backward_traits_of(problem, 16), problem),
           .tile = with_columns(backward_tile(problem), problem)};
 }
 

@@ -22,11 +22,9 @@ struct alignas(16) WorkTile : cuda::WorkTile {
 IOATTN_RULE int lookahead(Features on) { return on.block_mask != 0 || on.mask_mod != 0 ? 4 : 2; }
 
 /// Each kernel has a WorkTile of its own, with `steps`.
-template <class WorkTile, bool kClustered = false>
+template <class WorkTile, bool kClustered = false, int kStages = 4>
 class WorkQueue {
  public:
-  static constexpr int kStages = 4;
-
   IOATTN_DEVICE void init(int reading_threads) {
     pipeline_.init(1, reading_threads);
     next_requested_.init(kClustered ? 2 : 1);
@@ -50,7 +48,7 @@ class WorkQueue {
 
     /// `fetched` counts the work tiles before the one that was published last.
     IOATTN_DEVICE void await_request(u32 fetched) const {
-      queue_->next_requested_.wait(fetched % 2);
+      if (!is_follower()) queue_->next_requested_.wait(fetched % 2);
     }
 
    private:
@@ -65,7 +63,7 @@ class WorkQueue {
                                   int heavy, Plan plan, Start start) {
     Writer writer(*this);
     for (u32 fetched = 0;; ++fetched) {
-      const int index = is_follower() ? receive_index(fetched) : fetch_index(schedule, fetched);
+      const int index = agree_on(fetched, [&] { return fetch_index(schedule, fetched); });
       WorkTile& work = writer.acquire();
       const rules::Tiling::Place place = schedule.tiling.at(sequences, index, heavy);
       work.sequence = place.sequence;
@@ -75,9 +73,27 @@ class WorkQueue {
       writer.publish();
       if (place.rank < 0) return;
       start(work);
-      if (!is_follower()) writer.await_request(fetched);
+      writer.await_request(fetched);
     }
   }
+
+  /// Each block's scheduler calls this for each work tile, and gets what fetch() gives in block 0.
+  /// One of its threads `signals`.
+  template <class Fetch>
+  IOATTN_DEVICE int agree_on(u32 fetched, Fetch fetch, bool signals = true) {
+    if (is_follower()) {
+      if (signals) index_received_.arrive_expecting(sizeof index_);
+      index_received_.wait(fetched % 2);
+      return index_;
+    }
+    const int index = fetch();
+    if (kClustered && signals) ptx::send_to_peer(index_, index, index_received_);
+    return index;
+  }
+
+  /// Whoever takes work tiles, a block or a cluster, has this number among so many.
+  static IOATTN_DEVICE u32 taker() { return blockIdx.x / (kClustered ? 2 : 1); }
+  static IOATTN_DEVICE u32 takers() { return gridDim.x / (kClustered ? 2 : 1); }
 
   /// One producer calls this once for each work tile, with lookahead() steps to go.
   IOATTN_DEVICE void request_next() {
@@ -113,19 +129,11 @@ class WorkQueue {
  private:
   static IOATTN_DEVICE bool is_follower() { return kClustered && ptx::rank_in_cluster() == 1; }
 
-  IOATTN_DEVICE int fetch_index(const Schedule& schedule, u32 fetched) {
+  static IOATTN_DEVICE int fetch_index(const Schedule& schedule, u32 fetched) {
     // Without a counter blocks move up a place each round, so that none gets only short tiles.
-    const u32 in_rotation = fetched * gridDim.x + (blockIdx.x + fetched) % gridDim.x;
-    const int index = schedule.counter != nullptr ? ptx::fetch_and_add(schedule.counter, 1)
-                                                  : static_cast<int>(in_rotation);
-    if constexpr (kClustered) ptx::send_to_peer(index_, index, index_received_);
-    return index;
-  }
-
-  IOATTN_DEVICE int receive_index(u32 fetched) {
-    index_received_.arrive_expecting(sizeof index_);
-    index_received_.wait(fetched % 2);
-    return index_;
+    const u32 in_rotation = fetched * takers() + (taker() + fetched) % takers();
+    return schedule.counter != nullptr ? ptx::fetch_and_add(schedule.counter, 1)
+                                       : static_cast<int>(in_rotation);
   }
 
   WorkTile work_tiles_[kStages];

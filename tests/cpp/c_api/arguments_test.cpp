@@ -84,9 +84,6 @@ TEST_F(CArguments, ANewerStructServesUntilItSetsANewField) {
   newer_options.appended[0] = 0;
   newer_tensors.appended[1] = std::int64_t{1} << 56;
   EXPECT_TRUE(failed_with(plan_it(), "tensors sets a field", IOATTN_UNSUPPORTED));
-  newer_tensors.appended[1] = 0;
-  options->reserved = 1;
-  EXPECT_TRUE(failed_with(plan_it(), "options sets reserved", IOATTN_UNSUPPORTED));
 }
 
 TEST_F(CArguments, NestedStructsHaveSizesOfTheirOwn) {

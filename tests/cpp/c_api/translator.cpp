@@ -93,7 +93,8 @@ ioattn_options* Translator::operator()(const Options& options) {
                               .full_blocks = to_c(options.full_blocks),
                               .deterministic = options.deterministic,
                               .allow_tf32 = options.allow_tf32,
-                              .batch_invariant = options.batch_invariant});
+                              .batch_invariant = options.batch_invariant,
+                              .allow_fp8 = options.allow_fp8});
 }
 
 ioattn_forward_tensors* Translator::operator()(const ForwardTensors& tensors) {

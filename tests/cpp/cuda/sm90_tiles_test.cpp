@@ -23,6 +23,8 @@ std::vector<Problem> plain_problems() {
     all.emplace_back(problem_of(DType::bfloat16, 150, dim, dim, {})).heads = dim == 72 ? 1024 : 1;
   add(all, DType::bfloat16, 192, 128);
   add(all, DType::bfloat16, 16, 256);
+  add(all, DType::bfloat16, 512, 512);
+  if (compiles_everything()) add(all, DType::float16, 320, 64);
   return all;
 }
 
@@ -47,7 +49,9 @@ std::vector<Problem> problems_with_features() {
   return all;
 }
 
-std::vector<Problem> problems_with_everything() { return problems_with({{everything}}); }
+std::vector<Problem> problems_with_everything() {
+  return problems_with({{everything}}, {64, 128, 192, 256, 512});
+}
 
 std::vector<KernelSource> forward_sources(const std::vector<Problem>& problems) {
   KernelSet<sm90::ForwardKernel> kernels;

@@ -26,6 +26,9 @@ inline constexpr SpillBudget kSm90BackwardOptions = {128, 128};          // 94 /
 inline constexpr SpillBudget kSm90BackwardEveryOption = {320, 320};      // 292
 inline constexpr SpillBudget kSm90BiasGradient = {192, 192};             // 184 / 184
 inline constexpr SpillBudget kSm90BiasGradientEveryOption = {288, 288};  // 236 / 236
+/// Beside three groups, the one thread that loads an 8-bit K and V has too few registers.
+inline constexpr SpillBudget kFloat8ThreeGroups = {32, 32};    // 24
+inline constexpr SpillBudget kFloat8EveryOption = {192, 192};  // 174
 
 // The prefill kernel. With a fourth warp group, the producers and the rare branches spill.
 inline constexpr SpillBudget kPrefillThreeGroups = {0, 16};  // 0

@@ -53,7 +53,7 @@ class MockCInterfaceTest : public Sandbox {
 TEST_F(MockCInterfaceTest, ShapesAloneSizeTheWorkspaceOfRandomCalls) {
   if (is_child()) {
     for (int seed = 0; seed < 40; ++seed) {
-      ModelCalls<SizeFromShapes> calls(seed);
+      ModelCalls<SizeFromShapes> calls(seed, /*has_addresses=*/false);
       for (int i = 0; i < 50; ++i) {
         calls.call();
         ASSERT_FALSE(HasFailure()) << "seed " << seed << ", call " << i;

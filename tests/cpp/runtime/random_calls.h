@@ -23,19 +23,23 @@ struct MakeCall {
 template <class Action = MakeCall>
 class ModelCalls {
  public:
-  /// Draws the model too.
-  explicit ModelCalls(unsigned seed) : random_(seed) {
+  /// Draws the model too. Only addresses show that a cache is latent.
+  explicit ModelCalls(unsigned seed, bool has_addresses = true)
+      : random_(seed), has_addresses_(has_addresses) {
     Model& m = model_;
     m.device = Device::cuda();
     m.dtype = pick({DType::bfloat16, DType::bfloat16, DType::float16, DType::float32});
     m.dim = pick({3, 24, 64, 64, 64, 100, 128, 128, 192, 256, 512});
-    if (one_in(4)) m.v_dim = pick({20, 64, 128, 320});
+    if (m.dtype != DType::float32 && one_in(8)) m.dim = kMaxKeyDim;
+    if (one_in(4) || m.dim > kMaxHeadDim) m.v_dim = pick({20, 64, 128, 320, 512});
     if (one_in(2)) m.cache_dtype = DType::float8_e4m3;
     if (one_in(3)) m.bias = pick({m.dtype, DType::float32});
     for (bool* option : {&m.window, &m.mask, &m.block_mask, &m.alibi, &m.softcap, &m.dropout,
                          &m.allow_tf32, &m.deterministic, &m.unaligned, &m.lse_rest}) {
       *option = one_in(5);
     }
+    m.fp8_inputs = m.dtype != DType::float32 && one_in(3);
+    m.allow_fp8 = one_in(3);
     m.sinks = one_in(3);
     m.training = !one_in(3);
     m.max_scores = one_in(5);
@@ -184,7 +188,7 @@ class ModelCalls {
 
   void attend() {
     const Model& m = model_;
-    const Options o = options_without_cache();
+    Options o = options_without_cache();
     const bool any_layout = m.unaligned || (!packed_ && queries_ >= 200);
     const bool trains = uses(m.training);
     ForwardTensors f = {per_query(m.dim), per_key(m.dim, any_layout), per_key(v_dim(), any_layout),
@@ -193,6 +197,8 @@ class ModelCalls {
     const bool needs_rest = trains && (o.bias.given() || m.dtype == DType::float32);
     if (f.lse.given() && uses(needs_rest || m.lse_rest)) f.lse_rest = statistic();
     if (uses(m.max_scores)) f.max_scores = statistic();
+    o.allow_fp8 = !trains && uses(m.allow_fp8);
+    if (!trains && uses(m.fp8_inputs)) f.q.dtype = f.k.dtype = f.v.dtype = DType::float8_e4m3;
     make(f, o);
     if (!trains) return;
 
@@ -240,7 +246,22 @@ class ModelCalls {
       const auto angles = [&] { return tensor(DType::float32, {keys_ + 1, m.dim / 2}); };
       if (one_in(2)) c.rotary = {angles(), angles(), one_in(2)};
     }
+    if (has_addresses_ && v_dim() <= m.dim && one_in(2)) share_latent(c);
+    if (uses(m.fp8_inputs) && !c.new_k.given())
+      c.q.dtype = c.k_cache.dtype = c.v_cache.dtype = DType::float8_e4m3;
     make(c, o);
+  }
+
+  /// Makes the values the first channels of the keys.
+  void share_latent(CacheTensors& c) const {
+    if (c.k_cache.strides.empty()) {
+      const Dims& shape = c.k_cache.shape;
+      c.k_cache.strides = {shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1};
+    }
+    c.v_cache = c.k_cache;
+    c.v_cache.shape[3] = v_dim();
+    c.new_v = c.v_scale = {};
+    c.rotary = {};
   }
 
   void join() {
@@ -256,6 +277,7 @@ class ModelCalls {
   }
 
   std::mt19937 random_;
+  bool has_addresses_;
   Model model_;
   std::uintptr_t address_ = 0;
   bool packed_ = false;

@@ -121,6 +121,29 @@ TEST_F(MockWarmupTest, ARefusalNamesTheKernelAndTheRemedy) {
   attend(options);
 }
 
+TEST_F(MockWarmupTest, APlanQuantisesOnlyWhereThatGains) {
+  CONTINUE_IN_CHILD();
+  const auto quantises = [](const Dims& queries, const Dims& keys, Options options = {}) {
+    options.allow_fp8 = true;
+    options.anchor = Anchor::end();
+    const ForwardTensors call = {fake(1, queries), fake(2, keys), fake(3, keys), fake(4, queries)};
+    return std::ranges::any_of(plan(call, options).kernels(), [](const std::string& name) {
+      return name.starts_with("ioattn_quantise");
+    });
+  };
+  const Dims usual = {2, 8192, 16, 128};
+  EXPECT_TRUE(quantises(usual, usual));
+  EXPECT_TRUE(quantises({2, 4300, 2, 128}, {2, 8400, 1, 128}, {.window = {6200, 0}}));
+  EXPECT_TRUE(quantises({1, 1100, 88, 128}, {1, 40000, 8, 128}));
+  EXPECT_TRUE(quantises({44, 1034, 3, 128}, {44, 8400, 1, 128}, {.causal = true}));
+  EXPECT_TRUE(quantises({44, 1025, 3, 128}, {44, 8400, 3, 128}));
+  EXPECT_TRUE(quantises(usual, usual, {.mask = fake(5, {8192}, DType::boolean)}));
+  EXPECT_FALSE(quantises(usual, usual, {.mask = fake(5, {8192, 8192}, DType::boolean)}));
+  EXPECT_FALSE(quantises(usual, usual, {.window = {500, 0}}));
+  EXPECT_FALSE(quantises({2, 8192, 16, 64}, {2, 8192, 16, 64}));
+  EXPECT_FALSE(quantises(usual, usual, {.causal = true}));
+}
+
 TEST_F(MockWarmupTest, APlanListsAndLoadsItsOwnKernels) {
   CONTINUE_IN_CHILD();
   ioattn::forbid_compiles();

@@ -43,7 +43,7 @@ def scaled_dot_product_attention(
     Args:
         query: (..., heads, queries, dim). The axes before the last two may be absent, and broadcast
             as in matmul. All three tensors may instead be nested.
-        key: (..., heads, keys, dim), where dim is at most 512, or 576 on the CPU.
+        key: (..., heads, keys, dim), where dim is at most 576.
         value: (..., heads, keys, v_dim). A v_dim above 512 takes a call for each 512 columns.
         attn_mask: Bool, True where a key is visible; or numbers to add to the scores, float32 or of
             the query's dtype; or a CausalBias. It broadcasts to (..., heads, queries, keys), and is

@@ -47,7 +47,7 @@ def flash_attn_func(
         qv: Like q, with the dim of v. Its product with a key's value joins that key's score, and
             the default scale follows the sum of the two dims.
         q_descale, k_descale, v_descale: (batch, kv_heads) float32, for q, k and v of
-            float8_e4m3fn, which run on the CPU alone. The output is then bfloat16.
+            float8_e4m3fn. The output is then bfloat16.
         attention_chunk: If positive, the positions are cut into chunks of this many, and a query
             sees only keys of its own chunk.
         num_splits, pack_gqa, sm_margin: Hints for speed, which have no effect.

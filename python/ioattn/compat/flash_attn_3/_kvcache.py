@@ -59,8 +59,8 @@ def flash_attn_with_kvcache(
             tensor as cu_seqlens_q, since each query brings one new key.
         k_descale, v_descale: (batch, kv_heads) float32, for caches of float8_e4m3fn. An append of
             16 bits or more divides by the descales, and needs both.
-        q_descale: The same for a q of float8_e4m3fn, which runs on the CPU alone. k and v then
-            have 8 bits too, and are stored as they are.
+        q_descale: The same for a q of float8_e4m3fn. k and v then have 8 bits too, and are
+            stored as they are.
         max_seqlen_q, scheduler_metadata: Hints for speed, which have no effect.
 
     Returns:
