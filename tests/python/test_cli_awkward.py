@@ -35,6 +35,20 @@ def test_suite_checks_and_times_every_cell(cli, tmp_path, monkeypatch, suite, fl
     assert "vs SDPA: geometric mean" in ran.out
 
 
+def test_overlap_needs_a_gpu():
+    with pytest.raises(UsageError, match="needs a GPU"):
+        load_suite("overlap", Selection(CPU))
+
+
+@pytest.mark.gpu
+def test_steps_are_right_while_multiprocessors_are_held(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "save_plot", lambda *_: None)
+    ran = cli("bench", "--suite", "overlap", "--lengths", "4096", "--output", tmp_path)
+    assert ran.status == 0, ran.out
+    cells = Results.load(tmp_path / "overlap.json").cells
+    assert [outcome.status for cell in cells for outcome in cell.outcomes.values()] == ["ok"] * 8
+
+
 @pytest.mark.parametrize("ignored", ["bias", "mask"])
 def test_windows_catch_an_ignored_option(monkeypatch, ignored):
     right = ioattn.attention

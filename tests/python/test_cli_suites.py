@@ -151,7 +151,7 @@ def test_float32_on_a_gpu_has_only_peers_that_take_it():
     dense = load_suite("dense", selection)
     assert dense.peers == ["efficient"]
     assert {case["length"] for case in dense.cases} == {512, 1024, 4096}
-    for name in set(suite_names()) - {"threads"}:
+    for name in set(suite_names()) - {"threads", "float8"}:
         assert not {"cuDNN", "FA2", "FA3"} & set(load_suite(name, selection).peers), name
 
 

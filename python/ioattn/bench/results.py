@@ -23,9 +23,10 @@ UNSHARED = "unshared"  #: This is ioattn without shared_prefix.
 UNQUANTISED = "unquantised"  #: This is ioattn on a cache of the queries' dtype.
 ALIGNED = "aligned"  #: This is ioattn with a bias whose rows start at multiples of 16 bytes.
 SERIAL = "serial"  #: This is ioattn on one thread.
+ALONE = "alone"  #: This is ioattn with the whole GPU to itself.
 OURS = (
     *("ioattn", DENSE, KV_LENGTHS, CONTIGUOUS, DEFAULT, BUILT_IN, UNPREPARED),
-    *(CAUSAL, UNSHARED, UNQUANTISED, ALIGNED, SERIAL),
+    *(CAUSAL, UNSHARED, UNQUANTISED, ALIGNED, SERIAL, ALONE),
 )
 LESS_ACCURATE = "less accurate"  #: A peer with this status breaks the rule, but is timed.
 MS, US = "ms", "us"

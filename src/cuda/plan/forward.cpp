@@ -15,9 +15,12 @@ Schedule take_schedule(const Problem& problem, const Geometry& geometry, bool on
   const rules::Tiling tiling =
       take_balanced_tiling(problem, Side::queries, geometry.queries, blocks, launches.arena,
                            most_listed(problem, only_long));
-  // A counter has to be zeroed first, which only pays if there is something to balance.
+  // A counter has to be zeroed first, which only pays if there is something to balance. That costs
+  // a long call under 1%, and blocks that another kernel holds up could otherwise double its time.
+  constexpr i64 kManyKeys = 16384;
+  const bool is_long = i64{tiling.order.size()} * problem.keys >= kManyKeys * blocks;
   const bool dynamic =
-      geometry.persistent && !has_equal_tiles(problem) && tiling.order.size() > blocks;
+      geometry.persistent && tiling.order.size() > blocks && (is_long || !has_equal_tiles(problem));
   return {.tiling = tiling, .counter = dynamic ? launches.arena.take<int>(1) : nullptr};
 }
 
