@@ -1,6 +1,7 @@
 """Attention on e4m3 q, k and v. Scales that are powers of two must give the 16-bit call's bits."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import ioattn
 import reference
 from cases import EVERYTHING, case
 from harness import Shape, attend, random_inputs
+from ioattn._ops import passes
 from ioattn.compat import flash_attn_3 as fa3
 
 E4M3 = torch.float8_e4m3fn
@@ -204,11 +206,14 @@ def test_sdpa_has_no_scales_and_so_refuses():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_allow_fp8_leaves_the_cpu_exact(compiled):
+def test_allow_fp8_reaches_the_library_and_leaves_the_cpu_exact(compiled, monkeypatch):
     q, k, v = (x.half() for x in stored())
     model = partial(ioattn.attention, allow_fp8=True, return_lse=True)
     model = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
-    assert_same(model(q, k, v), ioattn.attention(q, k, v, return_lse=True))
+    expected = ioattn.attention(q, k, v, return_lse=True)
+    monkeypatch.setattr(passes, "run_forward", spy := Mock(wraps=passes.run_forward))
+    assert_same(model(q, k, v), expected)
+    assert spy.call_args.args[3]["allow_fp8"]
 
 
 def test_allow_fp8_has_no_gradient_and_is_a_flag():

@@ -288,6 +288,6 @@ def test_a_compiled_program_does_not_prepare_its_block_mask_again(monkeypatch):
 
 def test_every_option_reaches_the_operators():
     """One that the schemas lacked would be off in compiled programs. The rest never reach them,
-    but for the scales, which are arguments of the 8-bit operator."""
+    but for the scales and allow_fp8, which are arguments of the 8-bit operator."""
     unlisted = Options.__annotations__.keys() - set(OPTION_NAMES)
-    assert unlisted == {"batch_invariant", "heads_first", "out_heads_first", *SCALES}
+    assert unlisted == {"batch_invariant", "heads_first", "out_heads_first", "allow_fp8", *SCALES}

@@ -28,7 +28,7 @@ def test_system_info():
 def test_signatures_list_every_option(function):
     parameters = inspect.signature(function).parameters
     own = {"q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "return_lse", "return_max", "out"}
-    own |= {"q_scale", "k_scale", "v_scale"}
+    own |= {"q_scale", "k_scale", "v_scale", "allow_fp8"}
     assert parameters.keys() - own == _options.Keywords.__optional_keys__
     assert parameters["anchor"].default is None
 

@@ -116,9 +116,9 @@ def attention(
             `out` is, and its dtype stands for q's in the other options. There are no gradients.
         k_scale: The same for k.
         v_scale: The same for v.
-        allow_fp8: Lets a Hopper GPU quantise 16-bit inputs to 8 bits, in a call that is long enough
-            to gain by it. The result is then a few percent off, and a NaN in k acts as one in v.
-            There are no gradients.
+        allow_fp8: Lets a Hopper GPU quantise 16-bit inputs to 8 bits, in a long call that gains by
+            it; docs/serving.md says which. The result is then a few percent off, and a NaN in k
+            acts as one in v. There are no gradients.
         return_lse: Also return the natural log of each softmax's denominator, before dropout.
         return_max: Also return each row's largest visible score, or -inf, shaped as the LSE and
             after it. It has no gradient, and a sink does not count.
