@@ -117,7 +117,8 @@ class Float8Consumer {
   }
 
   /// Two chunks are in flight. An even one starts eight rows early, which gives the first the sums
-  /// of the weights.
+  /// of the weights. A later chunk takes a changing_zero(), or ptxas would start it early in other
+  /// registers, and spill.
   IOATTN_DEVICE void add_output(Weights& weights, const Softmax::Step& step, float v_scale) {
     constexpr int kChunks = kTraits.v_dim / kChunk;
     constexpr int kEarly = RowsOfOnes::kRows;
