@@ -17,7 +17,7 @@ CPP: Layers = [
     ("cpu", "cuda/common"),
     ("cuda/launch",),
     ("cuda/sm80", "cuda/sm90"),
-    ("cuda/decode",),
+    ("cuda/decode", "cuda/tangent"),
     ("cuda/prefill",),
     ("cuda/plan",),
     ("api",),

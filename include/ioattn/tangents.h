@@ -1,5 +1,4 @@
-// Forward-mode differentiation, and second derivatives. Both run on the CPU alone, in linear
-// memory.
+// Forward-mode differentiation, and second derivatives. Both run in linear memory.
 #pragma once
 
 #include <cstddef>

@@ -38,14 +38,9 @@ struct Softcap {
   static IOATTN_VECTOR_RULE V derivative(V squashed) {
     return Math::fma(-squashed, squashed, V{} + 1);
   }
-
-  template <class Math, class V>
-  [[nodiscard]] IOATTN_VECTOR_RULE V second_derivative(V squashed) const {
-    return squashed * derivative<Math>(squashed) * (-2 / cap);
-  }
 };
 
-/// Applies aLiBi within one tile.
+/// Applies ALiBi within one tile.
 template <class T>
 struct Alibi {
   T slope = 0;

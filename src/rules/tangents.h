@@ -1,11 +1,21 @@
-// The tangents of a score and of its gradient. A score is made in three stages:
+// The formulas of tangents and second derivatives. A score is made in three stages:
 //
 //   product = scale q.k      biased = softcap(product) + bias      score = score_mod(biased)
 //
-// ALiBi counts as a constant bias. `V` is a number or a vector of them.
+// ALiBi counts as a constant bias. With weights p, and a prime for a tangent:
+//
+//   lse' = sum(p s')         p' = p (s' - lse')         out' = drop(p s') v + drop(p) v' - lse' out
+//
+// The second derivative along two directions has the same form, where a and b are s' - lse' along
+// each of them:
+//
+//   lse" = sum(p (a b + s"))
+//   out" = drop(p (a b + s")) v + drop(p b) v'a + drop(p a) v'b - lse" out
+//
+// `V` is a number or a vector of them.
 #pragma once
 
-#include "rules/portable.h"
+#include "rules/scores.h"
 
 namespace ioattn::rules {
 
@@ -14,6 +24,12 @@ template <class V>
 struct Slopes {
   V first, second;
 };
+
+template <class Math, class T, class V>
+IOATTN_VECTOR_RULE Slopes<V> slopes_of(const Softcap<T>& softcap, V squashed) {
+  const V first = softcap.template derivative<Math>(squashed);
+  return {first, squashed * first * (-2 / softcap.cap)};
+}
 
 /// A score's tangent after each stage.
 template <class V>
@@ -26,6 +42,13 @@ template <class V>
 struct Dual {
   V value, tangent;
 };
+
+/// Adds its tangent, at a constant dout, to a score's gradient. `centred` is s' - lse', and
+/// `difference` is drop(dout . v') - dout . out'.
+template <class V>
+IOATTN_VECTOR_RULE Dual<V> score_gradient(V weight, V gradient, V centred, V difference) {
+  return {gradient, gradient * centred + weight * difference};
+}
 
 /// Takes the gradient of a stage's result back to that of its input, whose tangent is given.
 template <class V>

@@ -107,6 +107,12 @@ struct NarrowTiles {
   CellTiles cells;
   Span within;
 
+  template <class Visit>
+  IOATTN_FUNCTION void for_each(Visit visit) const {
+    IOATTN_NO_UNROLL for (Visited x = last_before(within.end); x.tile >= 0; x = last_before(x.tile))
+      visit(x.tile, x.partial);
+  }
+
   [[nodiscard]] IOATTN_FUNCTION Visited last_before(int end) const {
     end = min(end, within.end);
     if (end <= within.begin) return {};

@@ -215,17 +215,18 @@ def test_the_other_interfaces(way):
 
 
 @pytest.mark.parametrize("way", ["forward_ad", "penalty"])
-def test_a_patched_layer(way):
+def test_a_patched_layer(way, device):
     torch.manual_seed(0)
-    layer = torch.nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True, dtype=X.dtype)
+    x = X if device == "cpu" else X.float().cuda()
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True).to(x)
 
     def function(x):
         return layer(x.flatten(2)).sin().sum()
 
     with sdpa_kernel(SDPBackend.MATH):
-        expected = WAYS[way](function, X)
+        expected = WAYS[way](function, x)
     with ioattn.patch() as counts:
-        assert_close(WAYS[way](function, X), expected)
+        assert_close(WAYS[way](function, x), expected)
     assert counts.served > 0
 
 
@@ -238,14 +239,8 @@ def test_a_dispatch_mode_sees_each_pass(way, products):
 
 
 @pytest.mark.gpu
-def test_the_patch_leaves_tangents_on_a_gpu_to_pytorch():
-    with ioattn.patch() as counts, sdpa_kernel(SDPBackend.MATH):
-        dual(lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x), X.float().cuda())
-    assert counts.reasons == {"forward-mode differentiation is on, on a GPU": 1}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("way", ["forward_ad", "penalty"])
-def test_a_gpu_refuses(way):
-    with pytest.raises(NotImplementedError, match="on a GPU"):
-        WAYS[way](ours, X.float().cuda())
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_on_a_gpu(way):
+    found = WAYS[way](ours, X.float().cuda())
+    assert_close(found.cpu().double(), WAYS[way](plain, X), rtol=1e-4, atol=1e-4)

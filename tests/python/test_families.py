@@ -6,6 +6,7 @@ import torch
 from accuracy import check
 from cache_harness import cache_call, check_cache, check_latent
 from cases import EVERYTHING, case
+from derivatives_harness import check_derivatives
 from harness import DTYPES, Shape, logits, random_inputs, run
 from ioattn._native import _core
 from variants import check_variant, variant_for_any_lengths
@@ -58,6 +59,24 @@ def test_head_dims(family, precision, dim):
 def test_all_options(family, precision):
     inputs, options = case(EVERYTHING[1], SHAPE._replace(dim=128), "cuda", precision)
     check(inputs, causal=True, deterministic=True, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    ("family", "precision", "dim", "features"),
+    [
+        ("mma_sm75", torch.float16, 64, EVERYTHING[0]),
+        ("mma_sm75", torch.bfloat16, 32, "plain"),
+        ("mma_sm80", torch.bfloat16, 128, "plain"),
+        ("mma_sm86", torch.float32, 128, EVERYTHING[1]),
+    ],
+    indirect=["family"],
+    ids=str,
+)
+def test_higher_derivatives(family, precision, dim, features):
+    inputs, options = case(features, SHAPE._replace(dim=dim), "cuda", precision)
+    check_derivatives(inputs, causal=True, **options)
 
 
 @pytest.mark.gpu

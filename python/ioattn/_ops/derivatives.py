@@ -245,8 +245,6 @@ def _along(
     """Runs a pass that has a direction."""
     scalars, names, count = point.saved
     inputs = point.tensors[:count]
-    if inputs[0].is_cuda:
-        refuse("attention", "forward-mode differentiation or double backward on a GPU")
     options = joined(scalars, names, point.tensors[count:])
     at = tangents.ForwardPass(*unpacked(inputs), *point.outputs)
     along = [_named(point, direction) for direction in directions]

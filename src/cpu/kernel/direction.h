@@ -37,11 +37,8 @@ class TileStages {
   [[nodiscard]] IOATTN_INLINE rules::ScoreStages<Vec<T>> at(int key, int i) const {
     const rules::Slopes<Vec<T>> identity = {splat<T>(1), Vec<T>{}};
     rules::ScoreStages<Vec<T>> stages = {identity, identity};
-    if (softcap_.cap != 0) {
-      const Vec<T> squashed = load(scratch_.squashed_t[key] + i);
-      stages.softcap = {softcap_.template derivative<Math<T>>(squashed),
-                        softcap_.template second_derivative<Math<T>>(squashed)};
-    }
+    if (softcap_.cap != 0)
+      stages.softcap = rules::slopes_of<Math<T>>(softcap_, load(scratch_.squashed_t[key] + i));
     if (modified_)
       stages.score_mod = {load(scratch_.slopes_t[key] + i), load(scratch_.curvatures_t[key] + i)};
     return stages;

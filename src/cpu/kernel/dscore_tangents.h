@@ -1,7 +1,4 @@
-// The tangents of a tile's weights and of its scores' gradients, at a constant dout. With a prime
-// for a tangent:
-//
-//   p' = p (s' - lse')        dscores' = dscores (s' - lse') + p (drop(dout v'^T) - dout . out')
+// The tangents of a tile's weights and of its scores' gradients, at a constant dout.
 #pragma once
 
 #include "cpu/kernel/direction.h"
@@ -60,7 +57,7 @@ class GradientTangents : public TileTangents<T> {
       const Vec<T> dscore = load(scratch_.dscores_t[key] + i);
       const Vec<T> centred = tangent.score - load(queries.lse + i);
       const Vec<T> difference = load(scratch_.dproducts_t[key] + i) - load(queries.delta + i);
-      rules::Dual<Vec<T>> gradient = {dscore, dscore * centred + weight * difference};
+      auto gradient = rules::score_gradient(weight, dscore, centred, difference);
       gradient = rules::pull_back(gradient, stages.score_mod, tangent.biased);
       if (end == BackTo::products)
         gradient = rules::pull_back(gradient, stages.softcap, tangent.product);

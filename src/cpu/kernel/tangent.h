@@ -1,12 +1,4 @@
-// The tangents of one block of queries. With weights p, and a prime for a tangent:
-//
-//   lse' = sum(p s')          out' = drop(p s') v + drop(p) v' - lse' out
-//
-// The second derivative along two directions has the same form, where a and b are s' - lse' along
-// each of them:
-//
-//   lse" = sum(p (a b + s"))
-//   out" = drop(p (a b + s")) v + drop(p b) v'a + drop(p a) v'b - lse" out
+// The tangents of one block of queries, by the formulas of rules/tangents.h.
 #pragma once
 
 #include "cpu/kernel/direction.h"

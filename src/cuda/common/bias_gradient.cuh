@@ -12,14 +12,46 @@
 
 namespace ioattn::cuda {
 
+/// Adds a warp's part of one tile of dS to its sums.
+template <KernelTraits kTraits, int kSize, class Mma>
+class BiasGradientTerms {
+ public:
+  IOATTN_DEVICE BiasGradientTerms(const CommonBiasGradient& p, Mma mma, int warp)
+      : p_(p), recomputation_(p, mma, warp) {}
+
+  IOATTN_DEVICE void add_to(Accumulator<kSize>& sums, const WarpTile<false>& tile, int masks,
+                            const SharedBiasTile<kSize>& bias) {
+    // The compiler folds these away while they are all 1.
+    Accumulator<kSize> derivatives;
+    derivatives.fill(1);
+    const auto chain = [&](ScoreStage stage, const auto& derivative) {
+      if (stage == ScoreStage::after_bias && p_.deltas.data != nullptr)
+        derivatives.for_each([&](float& x, int r, int c) { x *= derivative(r, c); });
+    };
+    recomputation_.step(
+        tile, masks, [&](const auto& hook, auto& scores) { hook.apply(scores, bias, chain); },
+        [&](const auto&, auto& exponents, auto& differences) {
+          sums.for_each([&](float& sum, int r, int c) {
+            const float exponent = exponents.at(r, c);
+            const float difference = differences.at(r, c) * derivatives.at(r, c);
+            if (exponent != -ptx::infinity()) sum = ptx::fma(ptx::exp2(exponent), difference, sum);
+          });
+        });
+  }
+
+ private:
+  const CommonBiasGradient& p_;
+  Recomputation<kTraits, kSize, Mma> recomputation_;
+};
+
 /// With `kByToken` the result has a row and a column for each packed token. Only attention_weights
 /// needs that, and its registers would make training's kernel spill.
-template <KernelTraits kTraits, int kSize, bool kByToken, class Mma>
+template <KernelTraits kTraits, int kSize, bool kByToken, class Terms>
 class BiasGradientWarp {
  public:
-  IOATTN_DEVICE BiasGradientWarp(const CommonBiasGradient& p, Mma mma,
+  IOATTN_DEVICE BiasGradientWarp(const CommonBiasGradient& p, const Terms& terms,
                                  SharedBiasTile<kSize>& bias_tile, int warp)
-      : p_(p), recomputation_(p, mma, warp), bias_tile_(bias_tile), warp_(warp) {}
+      : p_(p), terms_(terms), bias_tile_(bias_tile), warp_(warp) {}
 
   IOATTN_DEVICE void run() {
     for_each_bias_work_tile<kSize, kByToken ? SumOfScores::by_token : SumOfScores::bias>(
@@ -32,8 +64,9 @@ class BiasGradientWarp {
           if (kOn.bias != 0 && work.batch < p_.sequences.count)
             bias_tile_.template load<bias_element(kElement, kOn)>(p_.scores.bias, corner);
           sums_.fill(faulty ? ptx::nan() : 0);
-          for_each_bias_step<kOn, kSize>(
-              p_, work, [&](const WarpTile<false>& tile, int masks) { step(tile, masks); });
+          for_each_bias_step<kOn, kSize>(p_, work, [&](const WarpTile<false>& tile, int masks) {
+            terms_.add_to(sums_, tile, masks, bias_tile_);
+          });
           store(target_of(work), corner);
         });
   }
@@ -57,25 +90,6 @@ class BiasGradientWarp {
     return ptx::any_lane(found);
   }
 
-  IOATTN_DEVICE void step(const WarpTile<false>& tile, int masks) {
-    // The compiler folds these away while they are all 1.
-    Accumulator<kSize> derivatives;
-    derivatives.fill(1);
-    const auto chain = [&](ScoreStage stage, const auto& derivative) {
-      if (stage == ScoreStage::after_bias && p_.deltas.data != nullptr)
-        derivatives.for_each([&](float& x, int r, int c) { x *= derivative(r, c); });
-    };
-    recomputation_.step(
-        tile, masks, [&](const auto& hook, auto& scores) { hook.apply(scores, bias_tile_, chain); },
-        [&](const auto&, auto& exponents, auto& differences) {
-          sums_.for_each([&](float& sum, int r, int c) {
-            const float exponent = exponents.at(r, c);
-            const float difference = differences.at(r, c) * derivatives.at(r, c);
-            if (exponent != -ptx::infinity()) sum = ptx::fma(ptx::exp2(exponent), difference, sum);
-          });
-        });
-  }
-
   IOATTN_DEVICE void store(const rules::Broadcast& target, Index corner) {
     if constexpr (kOn.dropout != 0) sums_.scale_rows({p_.dropout_gain, p_.dropout_gain});
     bias_tile_.set(sums_);
@@ -93,7 +107,7 @@ class BiasGradientWarp {
   }
 
   const CommonBiasGradient& p_;
-  Recomputation<kTraits, kSize, Mma> recomputation_;
+  Terms terms_;
   SharedBiasTile<kSize>& bias_tile_;
   int warp_;
   Accumulator<kSize> sums_;
@@ -106,7 +120,9 @@ IOATTN_DEVICE void sum_scores(const CommonBiasGradient& p, Mma mma,
   if constexpr (kSum == SumOfScores::captured) {
     CapturedGradientWarp<kTraits, kSize, Mma>(p, mma, warp).run();
   } else {
-    BiasGradientWarp<kTraits, kSize, kSum == SumOfScores::by_token, Mma>(p, mma, bias_tile, warp)
+    using Terms = BiasGradientTerms<kTraits, kSize, Mma>;
+    BiasGradientWarp<kTraits, kSize, kSum == SumOfScores::by_token, Terms>(p, {p, mma, warp},
+                                                                           bias_tile, warp)
         .run();
   }
 }

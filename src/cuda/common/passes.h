@@ -208,6 +208,10 @@ struct BiasWorkTiles {
   int sequences_each;
   bool sums_rows;     ///< All queries are summed, into a row for each warp.
   bool sums_columns;  ///< All keys are summed, into one column.
+
+  [[nodiscard]] IOATTN_RULE u32 blocks() const {
+    return static_cast<u32>(min<i64>(count.count(), 1 << 30));
+  }
 };
 
 /// The kernel for the bias's gradient recomputes dS, and so also serves these other ends.

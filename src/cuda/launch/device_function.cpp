@@ -160,6 +160,7 @@ void define_score_mod(const program::Signature& signature, const Program& whole,
   const bool additive = derivative.output().op == Op::seed;
   const Program value = gather_factors(hoisted.core, scale_slot);
   const Program slope = gather_factors(slice(derivative, 0), scale_slot, true);
+  const Program curvature = gather_factors(curvature_of(slice(derivative, 0)), scale_slot, true);
   derivative.outputs.erase(derivative.outputs.begin());
   const Program back = gather_factors(derivative, scale_slot);
 
@@ -187,7 +188,7 @@ void define_score_mod(const program::Signature& signature, const Program& whole,
       "template <>\nstruct ScoreMod<true> {\n" + print_parts(hoisted) +
       constant("bool", "kCostlyWithParts", instructions(whole) > kMostRepeated / 2 ? 1 : 0) +
       constant("bool", "kCostlyGradient", costly_gradient ? 1 : 0) + closure("value", value) +
-      closure("slope", slope) +
+      closure("slope", slope) + closure("curvature", curvature) +
       function(
           head + "void pass_back(" + parameters + ", const float* seeds, auto add, auto scatter)",
           print(back, places, Dialect::scores)) +

@@ -24,6 +24,14 @@ int padded_columns(const Array& tensor) {
   return round_up(tensor.columns, kAccessBytes / tensor.element_bytes);
 }
 
+/// Returns a stand-in for the tensor, which repeats a copy of its `part`.
+Array expanded_copy(Array tensor, const Array& part, LaunchList& launches) {
+  const Array stand_in = take_padded(part, launches.arena);
+  copy(part, stand_in, launches);
+  tensor.view = stand_in.view;
+  return tensor;
+}
+
 }  // namespace
 
 bool readable_in_place(const Array& tensor) {
@@ -91,12 +99,14 @@ rules::Broadcast stage_bias(const Problem& problem, bool has_tma, LaunchList& la
 
 Array Staging::input(const Array& tensor) {
   if (has_tma_ ? readable_in_place(tensor) : in_whole_vecs(tensor)) return tensor;
-  const Array distinct = distinct_part(tensor);
-  const Array stand_in = take_padded(distinct, launches_->arena);
-  copy(distinct, stand_in, *launches_);
-  Array expanded = tensor;
-  expanded.view = stand_in.view;
-  return expanded;
+  return expanded_copy(tensor, distinct_part(tensor), *launches_);
+}
+
+Array Staging::input_with_own_rows(const Array& tensor) {
+  if (tensor.view.row_stride != 0 || tensor.rows == 1) return input(tensor);
+  Array part = distinct_part(tensor);
+  part.rows = tensor.rows;
+  return expanded_copy(tensor, part, *launches_);
 }
 
 Array Staging::output(const Array& tensor) {

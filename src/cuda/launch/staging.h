@@ -35,6 +35,10 @@ class Staging {
   Array input(const Array& tensor);
   Array output(const Array& tensor);
 
+  /// This is input(), except that a row which repeats is copied for each. Where all blocks stream
+  /// one row, they queue at its line of the L2 cache.
+  Array input_with_own_rows(const Array& tensor);
+
   void copy_outputs() const;
 
  private:

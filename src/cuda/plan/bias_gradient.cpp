@@ -76,17 +76,35 @@ SumOfScores sum_for_dbias(const BackwardCall& call) {
   return call.dbias_by_token ? SumOfScores::by_token : SumOfScores::bias;
 }
 
+/// launch(parameters) appends a kernel whose square tiles have `tile_size`.
+template <class Launcher>
+void sum_into_dbias(const BackwardCall& call, const RecomputationInputs& inputs, int tile_size,
+                    LaunchList& launches, Launcher launch) {
+  const BiasWorkTiles work_tiles = take_work_tiles(call, tile_size, launches.gpu, launches.arena);
+  launch(params_of(call, inputs, work_tiles));
+  if (work_tiles.sums.data != call.dbias.data)
+    reduce(call.problem, work_tiles.sums, call.dbias, launches);
+}
+
 }  // namespace
 
 void plan_bias_gradient(const BackwardCall& call, const RecomputationInputs& inputs,
                         LaunchList& launches) {
   const Problem& problem = call.problem;
   const BiasGradientKernel kernel = choose_bias_gradient(problem, sum_for_dbias(call), launches);
-  const CommonBiasGradient params = params_of(
-      call, inputs, take_work_tiles(call, kernel.geometry().queries, launches.gpu, launches.arena));
-  kernel.add_to(launches, problem, inputs.arrays, params);
-  if (params.work_tiles.sums.data != call.dbias.data)
-    reduce(problem, params.work_tiles.sums, call.dbias, launches);
+  sum_into_dbias(call, inputs, kernel.geometry().queries, launches,
+                 [&](const CommonBiasGradient& params) {
+                   kernel.add_to(launches, problem, inputs.arrays, params);
+                 });
+}
+
+void plan_bias_tangent(const BackwardCall& call, const RecomputationInputs& inputs,
+                       const tangent::Inputs& operands, LaunchList& launches) {
+  const tangent::Kernel kernel = kernel_of(call.problem, tangent::Of::dbias, launches.target);
+  sum_into_dbias(call, inputs, kernel.tile.columns, launches,
+                 [&](const CommonBiasGradient& params) {
+                   add_launch(kernel, tangent::BiasParams{params, operands}, launches);
+                 });
 }
 
 void plan_captured_gradients(const BackwardCall& call, const RecomputationInputs& inputs,

@@ -40,9 +40,11 @@ Pass with_a_key(Pass call, Arena& arena) {
   p.q_has_8_bits = false;
   p.kv_dtype = p.dtype;
   if constexpr (std::is_same_v<Pass, BackwardCall>) {
-    call.dk = call.dv = call.k;
+    call.dk = call.dv = call.along.k = call.along.v = call.k;
     call.dbias = {};
     call.dcaptured.clear();
+  } else if constexpr (std::is_same_v<Pass, TangentCall>) {
+    for (Direction& direction : call.along) direction.k = direction.v = call.k;
   }
   return call;
 }
@@ -65,6 +67,12 @@ void fill_without_scores(const BackwardCall& call, LaunchList& launches) {
   fill(array_of(p, call.dsinks), 0, launches);
   for (const CapturedGradient& gradient : call.dcaptured)
     zero(gradient.data, gradient.elements, static_cast<int>(size_of(gradient.dtype)), launches);
+}
+
+void fill_without_scores(const TangentCall& call, LaunchList& launches) {
+  const Problem& p = call.problem;
+  fill(per_query(p, call.out_tangent, p.v_dim), 0, launches);
+  fill(statistic(p, call.lse_tangent), 0, launches);
 }
 
 template <class Pass, class Planner>
@@ -102,7 +110,7 @@ void add(const ForwardCall& call, LaunchList& launches) {
 }
 
 void add(const BackwardCall& call, LaunchList& launches) {
-  plan_pass(call, plan_backward, launches);
+  plan_pass(call, call.problem.directions > 0 ? plan_backward_tangent : plan_backward, launches);
 }
 
 void add(const WeightsCall& call, LaunchList& launches) { plan_weights(call, launches); }
@@ -138,17 +146,11 @@ void add(const FillCall& call, LaunchList& launches) {
        launches);
 }
 
-[[noreturn]] void refuse_tangents() {
-  throw std::invalid_argument(
-      "q is on a GPU; tangents and second derivatives run on the CPU alone");
-}
-
-void add(const TangentCall& /*call*/, LaunchList& /*launches*/) { refuse_tangents(); }
+void add(const TangentCall& call, LaunchList& launches) { plan_pass(call, plan_tangent, launches); }
 
 template <class Any>
 void simplify_and_add(const Any& call, LaunchList& launches) {
   if constexpr (requires { call.q; }) {
-    if (call.problem.directions > 0) refuse_tangents();
     if (call.problem.mask_mod != nullptr && call.problem.keys > 0) {
       Any simpler = call;
       move_band_to_positions(simpler.problem);

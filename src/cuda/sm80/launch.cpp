@@ -41,10 +41,9 @@ void add_launch(const BackwardKernel& kernel, const Problem& /*problem*/, const 
 void add_launch(const BiasGradientKernel& kernel, const Problem& /*problem*/, const Arrays& arrays,
                 const CommonBiasGradient& common, LaunchList& launches) {
   const int shared_bytes = BiasGradientTile::shared_bytes(kernel.build.traits.element);
-  const Launch shape = {
-      .blocks = static_cast<unsigned>(min<i64>(common.work_tiles.count.count(), 1 << 30)),
-      .threads = BiasGradientTile::kThreads,
-      .shared_bytes = static_cast<unsigned>(shared_bytes)};
+  const Launch shape = {.blocks = common.work_tiles.blocks(),
+                        .threads = BiasGradientTile::kThreads,
+                        .shared_bytes = static_cast<unsigned>(shared_bytes)};
   launches.add(kernel, shape, [=](const Relocator& to) {
     const Arrays x = to(arrays);
     return BiasGradientParams{to(common), matrix(x.q), matrix(x.k), matrix(x.v), matrix(x.dout)};

@@ -69,6 +69,8 @@ inline constexpr SpillBudgets kDecodeEveryOption = {
     .turing = {512, 512},   // Not in the sample.
 };
 
+inline constexpr SpillBudget kTangents = {128, 512};  // 0
+
 /// A long score function with a long mask function, in any family.
 inline constexpr SpillBudget kCostlyFunctions = {512, 512};  // 480
 

@@ -56,10 +56,11 @@ class ModelCalls {
     one_in(3) ? decode() : attend();
   }
 
-  /// Calls attention_weights, whose kernels a warm-up does not promise.
+  /// Asks for weights or derivatives along a direction, whose kernels a warm-up does not promise.
   void inspect() {
     draw_sizes();
     const Options o = options_without_cache();
+    if (model_.dim <= kMaxHeadDim && one_in(2)) return differentiate(o);
     const Dims shape =
         packed_ ? Dims{heads_, queries_, keys_} : Dims{batch_, heads_, queries_, keys_};
     const WeightsTensors w = {per_query(model_.dim), per_key(model_.dim, true),
@@ -220,6 +221,40 @@ class ModelCalls {
       dcaptured[0] = tensor(m.dtype, o.score_mod.tensors[0].shape, false);
       b.dcaptured = dcaptured;
     }
+    make(b, o);
+  }
+
+  void differentiate(const Options& o) {
+    const auto like = [&](const ConstTensor& x) {
+      return uses(x.given()) ? tensor(x.dtype, x.shape) : Tensor{};
+    };
+    const auto direction = [&] {
+      return Tangents{per_query(model_.dim),
+                      per_key(model_.dim, true),
+                      per_key(v_dim(), true),
+                      like(o.bias),
+                      like(o.sinks),
+                      per_query(v_dim()),
+                      statistic()};
+    };
+    const Tangents at = direction();
+    TangentTensors t = {
+        at.q, at.k, at.v, at.out, at.lse, {}, direction(), {}, per_query(v_dim()), statistic()};
+    if (one_in(2)) t.then_along = direction();
+    make(t, o);
+    BackwardTensors b = {at.q,
+                         at.k,
+                         at.v,
+                         at.out,
+                         at.lse,
+                         per_query(v_dim()),
+                         statistic(),
+                         per_query(model_.dim),
+                         per_key(model_.dim, true),
+                         per_key(v_dim(), true)};
+    b.dbias = like(o.bias);
+    b.dsinks = like(o.sinks);
+    b.along = direction();
     make(b, o);
   }
 

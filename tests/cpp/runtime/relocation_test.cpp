@@ -60,6 +60,8 @@ void clear_padding(const LaunchList::Step& step, void* bytes) {
        is_sm90 ? clear<sm90::BiasGradientParams> : clear<sm80::BiasGradientParams>},
       {"ioattn_short_forward", clear<sm80::ForwardParams>},
       {"ioattn_short_backward", clear<sm80::ShortBackwardParams>},
+      {"ioattn_tangent", clear<tangent::Params>},
+      {"ioattn_bias_tangent", clear<tangent::BiasParams>},
       {"ioattn_survey_offsets", clear<PackParams>},
       {"ioattn_prepare", clear<PrepareParams>},
       {"ioattn_finish", clear<FinishParams>},

@@ -12,7 +12,6 @@ from ioattn._ops.shards import Shards
 from ioattn._torch import (
     constant_result,
     exporting,
-    in_forward_mode,
     is_collective_result,
     is_dtensor,
     is_stand_in,
@@ -74,8 +73,6 @@ def reason_in_call(query: Tensor, dim: int) -> str:
         return f"the dtype is {query.dtype} on {query.device.type}"
     if dim > MAX_HEAD_DIM:
         return f"the head dim is above {MAX_HEAD_DIM}"
-    if query.is_cuda and in_forward_mode():
-        return "forward-mode differentiation is on, on a GPU"
     if jit_tracing() or exporting():
         return "the program is being exported"
     if _only_math_is_allowed():
@@ -95,7 +92,7 @@ def _capability(device: torch.device) -> tuple[int, int]:
 
 @constant_result
 def _only_math_is_allowed() -> bool:
-    """That is how a program asks PyTorch for double backward."""
+    """Such a program may take derivatives beyond the second."""
     flags: Any = torch.backends.cuda
     return not (
         flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled() or flags.cudnn_sdp_enabled()

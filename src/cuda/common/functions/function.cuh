@@ -167,6 +167,12 @@ struct ScoreMod {
     return [](const Point& /*p*/, const auto&, const auto&, const auto&, float) { return 1.0F; };
   }
 
+  /// Does the same for the second derivative.
+  template <bool kApproximate>
+  static IOATTN_DEVICE auto curvature(const Point& /*p*/) {
+    return [](const Point& /*p*/, const auto&, const auto&, const auto&, float) { return 0.0F; };
+  }
+
   /// Takes the result's gradient back to what is learned: to the parts' values by add(axis, value,
   /// term), and to tensors by scatter().
   template <bool kApproximate>

@@ -109,6 +109,23 @@ class TileScoreMod {
     }
   }
 
+  /// Finds the first two derivatives at the scores, for a tile of one head.
+  template <int kColumns>
+  IOATTN_DEVICE void differentiate_twice(const Accumulator<kColumns>& scores,
+                                         Accumulator<kColumns>& slopes,
+                                         Accumulator<kColumns>& curvatures) const {
+    const auto evaluate = [&](const auto& core, Accumulator<kColumns>& results) {
+      const auto visit = [&](int r, int c, float& x) {
+        x = with_inputs(r, c, [&](const auto&... inputs) { return core(inputs..., x); });
+      };
+      results = scores;
+      for_each_score<kRolled, kColumns>(visit, results);
+    };
+    const Point head = {p_.arguments, map_.sequence().number, map_.head(0)};
+    evaluate(heads_[0].slope, slopes);
+    evaluate(Function::template curvature<Head::kApproximate>(head), curvatures);
+  }
+
  private:
   static constexpr bool kRolled = Map::kOneHead
                                       ? (kTraits.features.score_mod & Features::kCostly) != 0
