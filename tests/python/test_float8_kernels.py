@@ -254,7 +254,7 @@ def test_a_latent_cache(dim, v_dim):
     [
         ("", 128, 128, torch.bfloat16),
         ("padded-window-sinks", 128, 128, torch.bfloat16),
-        ("packed", 72, 200, torch.float16),
+        ("packed", 120, 248, torch.float16),
         ("dropout-window-alibi-softcap-sinks", 128, 128, torch.bfloat16),
     ],
     ids=str,
@@ -276,8 +276,8 @@ def test_allow_fp8(features, dim, v_dim, dtype, causal):
 
 @pytest.mark.parametrize(
     ("shape", "window"),
-    [(SHAPE, None), (LONG, (500, 0)), (LONG._replace(dim=64, v_dim=64), None)],
-    ids=["short", "window", "narrow"],
+    [(SHAPE, None), (LONG, (500, 0)), *((LONG._replace(dim=n, v_dim=n), None) for n in (96, 192))],
+    ids=["short", "window", "dim 96", "dim 192"],
 )
 def test_allow_fp8_leaves_a_call_exact_that_would_not_gain(shape, window):
     tensors = random_inputs(shape, "cuda", torch.bfloat16)[:3]

@@ -78,7 +78,8 @@ bool has_8_bit_mma(const Problem& problem, const Target& target) {
   return suits_sm90(problem, target) && !sm90::divides_columns(problem);
 }
 
-// The softmax sets the time of narrow heads, and the 8-bit kernel reads a bias from global memory.
+// The 8-bit kernel pads other dims, and then loses by up to a quarter. It also reads a bias from
+// global memory.
 bool gains_by_quantising(const Problem& problem, const Target& target) {
   constexpr int kLeastQueries = 1024;
   constexpr int kLeastKeysSeen = 6144;  // So many repay the pass that quantises.
@@ -91,7 +92,8 @@ bool gains_by_quantising(const Problem& problem, const Target& target) {
   const rules::Sequences& all = problem.sequences;
   const int queries = problem.queries / all.per_entry();
   const rules::Visibility mean = all.positions.visibility(queries, problem.keys / all.per_entry());
-  return max(problem.dim, problem.v_dim) > 64 && !problem.changes.bias.on() &&
+  const auto fills_tile = [](int dim) { return round_up(dim, 16) % 128 == 0; };
+  return fills_tile(problem.dim) && fills_tile(problem.v_dim) && !problem.changes.bias.on() &&
          queries >= kLeastQueries &&
          mean.keys_of_any({queries / 2, queries / 2 + 1}).size() >= kLeastKeysSeen;
 }
