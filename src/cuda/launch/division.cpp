@@ -37,6 +37,11 @@ constexpr double kInKernelReductionSteps = 96;
 constexpr double kL2ReuseInterval = 1.5;
 constexpr double kL2MissSlowdown = 1.1;
 
+/// Over few keys, a head's long work tiles start together and queue at each tile of dQ. The first
+/// wave is slower by this share, and later ones have drifted apart.
+constexpr double kQueuingShare = 0.25;
+constexpr double kFewKeysPerQuery = 1.0 / 8;
+
 /// Under a block mask, work tiles of no more steps than this are nearly equal.
 constexpr int kFewSteps = 16;
 
@@ -71,6 +76,9 @@ class CostModel {
   CostModel(const Problem& problem, const Geometry& tile, int blocks)
       : problem_(problem),
         blocks_(blocks),
+        filled_(static_cast<double>(problem.dim) / tile.width),
+        first_wave_queues_(tile.persistent && problem.keys > tile.keys &&
+                           problem.keys <= kFewKeysPerQuery * problem.queries),
         steps_(steps_of(problem, tile)),
         key_tiles_(static_cast<double>(most_tiles(problem, problem.keys, tile.keys)) *
                    problem.batch * problem.kv_heads) {}
@@ -97,8 +105,10 @@ class CostModel {
     if (problem_.deterministic) return true;
     // The saving is for each tile of dQ, and the cost for each of its contributors.
     const double queries_per_key = static_cast<double>(problem_.queries) / problem_.keys;
+    // A dim that leaves part of the tile idle saves less, and its shorter steps wait more.
+    const double longest = kInKernelReductionSteps * max(filled_ * filled_, 0.3);
     return !queues_at_dq(splits, queries_per_key) &&
-           steps_.mean <= kInKernelReductionSteps * max(queries_per_key, 1.0);
+           steps_.mean <= longest * max(queries_per_key, 1.0);
   }
 
   /// Returns how many heads must alternate in the schedule for a work tile to start one semaphore
@@ -144,12 +154,15 @@ class CostModel {
     const double slowdown = mean / blocks_ > kL2ReuseInterval ? kL2MissSlowdown : 1;
     // Beyond two waves, unequal work tiles no longer pair up, and end unevenly.
     const double unequal = mean * waves * slowdown + (waves > 2 ? longest / 4 : 0);
-    const double all = has_equal_tiles(problem_) ? longest * std::ceil(waves) : unequal;
+    const double equal = longest * (std::ceil(waves) + (first_wave_queues_ ? kQueuingShare : 0));
+    const double all = has_equal_tiles(problem_) ? equal : unequal;
     return max(all, longest) + (count > 1 ? kLaunchOverhead : 0);
   }
 
   const Problem& problem_;
   int blocks_;
+  double filled_;  ///< The dim is this share of the tile's width.
+  bool first_wave_queues_;
   Steps steps_;
   double key_tiles_;  ///< This counts those of all KV heads and batch entries.
 };
