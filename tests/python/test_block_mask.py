@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from harness import (
     run,
 )
 from ioattn import BlockMask
+from ioattn._native import _core
 
 BLOCK_SIZES = [16, 24, 48, 64, 128, 256, (16, 128), (128, 16), (64, 192), (100, 37), (1000, 17)]
 
@@ -248,6 +250,17 @@ def test_mask_that_does_not_fit(device, shape, cause):
     mask = BlockMask(torch.ones(shape, dtype=torch.bool, device=device))
     with pytest.raises(ValueError, match=rf"^block_mask .*{cause}"):
         run(random_inputs(Shape(heads=4, kv_heads=2), device), block_mask=mask)
+
+
+def test_a_pattern_that_hides_nothing_takes_the_dense_kernels_if_it_fits(device):
+    q, k, v, *_ = random_inputs(Shape(queries=200, keys=200), device)
+    full, sparse = (BlockMask.butterfly(200, size, device=device) for size in (128, 64))
+    with mock.patch.object(_core, "forward", wraps=_core.forward) as forward:
+        for mask in full, sparse:
+            ioattn.attention(q, k, v, block_mask=mask)
+    assert ["blocks" in call.args[5] for call in forward.call_args_list] == [False, True]
+    with pytest.raises(ValueError, match=r"^block_mask .*must be \(1, 2\)"):
+        ioattn.attention(q[:, :100], k, v, block_mask=full)
 
 
 def test_layout_in_place_of_a_mask():

@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 
 from ioattn._ops import float8
 from ioattn._ops.arguments import flag, plain_inputs, plain_tensor
+from ioattn._ops.block_mask import BlockMask
 from ioattn._ops.eager import attend
 from ioattn._ops.float8 import E4M3, Scale
 from ioattn._ops.options import Keywords, Options, parse, spell_out_options
@@ -137,6 +138,9 @@ def attention(
         TypeError, ValueError: For a bad argument, which the message names.
     """
     inputs = plain_inputs(q, k, v)
+    blocks = options.get("block_mask")
+    if isinstance(blocks, BlockMask) and blocks._hides_nothing(q, k):
+        options["block_mask"] = None  # To read a mask costs a short call up to a fifth.
     parsed = parse(inputs[0], options)
     return _attend(
         inputs, (q_scale, k_scale, v_scale), allow_fp8, parsed, return_lse, return_max, out

@@ -247,6 +247,18 @@ class BlockMask:
         recipe, like = state
         vars(self).update(vars(self._of(_Recipe.parse(recipe), like.device)))
 
+    def _hides_nothing(self, q: Tensor, k: Tensor) -> bool:
+        """Whether this is a builder's pattern that suits the call, and in which all blocks show.
+
+        A traced program keeps its mask, and so is not tied to lengths that the mask alone allows.
+        """
+        if torch.compiler.is_compiling() or self._visible != self._shape.numel():
+            return False
+        if q.dim() != 4 or k.dim() != 4 or q.device != self.device:
+            return False
+        rows, columns = self._block_size
+        return self._shape == (-(-q.shape[1] // rows), -(-k.shape[1] // columns))
+
     def _stored_dense(self, device: torch.device) -> BlockMask:
         """The same mask with a byte for each block, from which parts can be cut."""
         if self._recipe is None or self._sparse_shape is None:
