@@ -47,6 +47,25 @@ int registers_of(const Tile& tile, const KernelTraits& traits) {
   return (min(tile.result_dim(traits), tile.width) + (tile.products() + slopes) * tile.columns) / 2;
 }
 
+/// Each slice of the result computes all the scores anew, so wide slices pay even if they spill.
+Tile sliced_tile(Of of, int width, const KernelTraits& traits, const Target& target, bool hopper) {
+  const Tile narrow = {.of = of,
+                       .warps = of == Of::dbias ? 2 : 4,
+                       .columns = 32,
+                       .width = min(width, 2 * kNarrowest),
+                       .sliced = 1,
+                       .sums_as_cluster = hopper ? 1 : 0};
+  Tile wide = narrow;
+  wide.warps = 8;
+  wide.width = kBlockColumns;
+  const Features& on = traits.features;
+  const bool has_registers = traits.element != Element::fp32 && of != Of::out_tangent &&
+                             on.dropout == 0 && !on.skips_cells() && !on.changes_scores();
+  const bool suits = of != Of::dbias && width > narrow.width && has_registers &&
+                     target.blocks_with(wide.shared_bytes(traits.element)) > 0;
+  return suits ? wide : narrow;
+}
+
 unsigned shared_bytes(const Kernel& kernel) {
   return kernel.tile.shared_bytes(kernel.build.traits.element);
 }
@@ -69,13 +88,7 @@ Kernel kernel_of(const Problem& problem, Of of, const Target& target) {
       return {build, tile};
     }
   }
-  return {build,
-          {.of = of,
-           .warps = of == Of::dbias ? 2 : 4,
-           .columns = 32,
-           .width = min(width, 2 * kNarrowest),
-           .sliced = 1,
-           .sums_as_cluster = hopper ? 1 : 0}};
+  return {build, sliced_tile(of, width, traits, target, hopper)};
 }
 
 KernelSource source_of(const Kernel& kernel) {
