@@ -81,7 +81,6 @@ Tensor Exchange::view(const char* name, nb::handle tensor, const char* dtypes) c
 }
 
 Workspace Exchange::workspace(nb::handle bytes) const {
-  if (bytes.is_none()) return {};
   const ioattn_tensor borrowed = borrow("workspace", bytes);
   if (borrowed.ndim != 1) refuse("workspace", "must have one dimension");
   return {.data = address_of(borrowed), .bytes = static_cast<std::size_t>(borrowed.shape[0])};

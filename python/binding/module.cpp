@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -38,12 +39,15 @@ void handle_signals() {
 }
 
 /// Runs a plan on PyTorch's current stream. The workspace, `allocate(like, bytes)`, may be freed
-/// while the GPU still uses it, since PyTorch's allocator reuses memory in stream order.
+/// while the GPU still uses it, since PyTorch's allocator reuses memory in stream order. On the CPU
+/// it may be None, and then comes from the heap.
 void run(const Exchange& torch, const Plan& plan, Device device, nb::handle like,
          nb::handle allocate) {
   const std::size_t bytes = plan.workspace_size();
   const nb::object memory = bytes == 0 ? nb::none() : allocate(like, bytes);
-  const Workspace workspace = torch.workspace(memory);
+  const auto own = std::make_unique_for_overwrite<std::byte[]>(memory.is_none() ? bytes : 0);
+  const Workspace workspace =
+      memory.is_none() ? Workspace{own.get(), bytes} : torch.workspace(memory);
   Stream stream = torch.current_stream(device);
   const nb::gil_scoped_release release;
   if (device == Device::cpu()) return plan.run(workspace, stream, handle_signals);

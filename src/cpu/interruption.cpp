@@ -1,5 +1,6 @@
 #include "cpu/interruption.h"
 
+#include <ctime>
 #include <utility>
 
 namespace ioattn::cpu {
@@ -16,9 +17,15 @@ Interruption::Scope::~Scope() { of_thread = outer_; }
 
 Interruption* Interruption::current() { return of_thread; }
 
+std::chrono::nanoseconds Interruption::coarse_time() {
+  timespec now = {};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
+}
+
 bool Interruption::check() {
   if (stopped_) return true;
-  if (std::this_thread::get_id() != caller_ || Clock::now() < due_) return false;
+  if (std::this_thread::get_id() != caller_ || coarse_time() < due_) return false;
   try {
     const Scope unwatched(nullptr);  // A poll may make calls of its own.
     poll_();
@@ -26,7 +33,7 @@ bool Interruption::check() {
     error_ = std::current_exception();
     stopped_ = true;
   }
-  due_ = Clock::now() + kPeriod;
+  due_ = coarse_time() + kPeriod;
   return stopped_;
 }
 

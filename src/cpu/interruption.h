@@ -44,9 +44,12 @@ class Interruption {
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::milliseconds kPeriod{100};
 
+  /// It moves every few milliseconds, and is several times as quick to read as Clock.
+  static std::chrono::nanoseconds coarse_time();
+
   const std::function<void()>& poll_;
   std::thread::id caller_ = std::this_thread::get_id();
-  Clock::time_point due_ = Clock::now() + kPeriod;
+  std::chrono::nanoseconds due_ = coarse_time() + kPeriod;
   std::exception_ptr error_;
   std::atomic<bool> stopped_ = false;
   std::atomic<int> arrivals_ = 0;

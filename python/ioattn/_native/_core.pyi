@@ -10,7 +10,7 @@ MAX_OPERATIONS: int
 MAX_TENSORS: int
 
 # Given a tensor and a count, returns that many contiguous bytes on the tensor's device.
-_Allocate: TypeAlias = Callable[[Tensor, int], Tensor]
+_Allocate: TypeAlias = Callable[[Tensor, int], Tensor | None]
 
 # It is described by ioattn._ops.options.Options.
 _Options: TypeAlias = Mapping[str, object]
@@ -108,7 +108,9 @@ def attention_weights(
     q: Tensor, k: Tensor, weights: Tensor, options: _Options, allocate: _Allocate
 ) -> None: ...
 def dropout_mask(mask: Tensor, options: _Options) -> None: ...
-def prepare(blocks: Tensor, block_size: tuple[int, int], allocate: _Allocate) -> Tensor: ...
+def prepare(
+    blocks: Tensor, block_size: tuple[int, int], allocate: Callable[[Tensor, int], Tensor]
+) -> Tensor: ...
 def classify_blocks(
     any: Tensor,
     all: Tensor,

@@ -147,3 +147,8 @@ def accumulator_of(like: Tensor) -> torch.dtype:
 
 def allocate(like: Tensor, count: int) -> Tensor:
     return like.new_empty(count, dtype=torch.uint8)
+
+
+def allocate_unless_small(like: Tensor, count: int) -> Tensor | None:
+    """A tensor would take a tenth of a tiny call's time on the CPU."""
+    return None if count <= 2**20 and like.is_cpu else like.new_empty(count, dtype=torch.uint8)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ioattn._native import _core
-from ioattn._ops.arguments import accumulator_of, allocate, shape_of
+from ioattn._ops.arguments import accumulator_of, allocate, allocate_unless_small, shape_of
 from ioattn._ops.destination import copied_to, refuse_overlap
 from ioattn._ops.operators import Results, define, expect_alike, or_empty
 from ioattn._ops.options import CAPTURED, Options, rank_of
@@ -97,7 +97,8 @@ def run_forward(
 ) -> Outputs:
     out, lse, rest, largest = outputs = new_outputs(q, v, options, with_lse, with_rest, out)
     try:
-        _core.forward(q, k, v, out, lse, with_prepared_blocks(options), allocate, rest, largest)
+        prepared = with_prepared_blocks(options)
+        _core.forward(q, k, v, out, lse, prepared, allocate_unless_small, rest, largest)
     except ValueError:
         refuse_dtensors({"k": k, "v": v, "out": out, **options})
         raise
