@@ -18,9 +18,9 @@ namespace ioattn::cpu {
 
 /// A multiple of every instruction set's lanes.
 inline constexpr int kPadding = 16;
-/// A block's buffers take about a second-level cache. Half as much was slower even where that cache
-/// has 512 KB: they are read in order, while each further block gathers K and V once more.
-inline constexpr int kBlockBytes = 1024 * 1024;
+/// A block's buffers take about a large second-level cache. Less is slower even where that cache is
+/// smaller: they are read in order, while each further block gathers K and V once more.
+inline constexpr int kBlockBytes = 2 << 20;
 inline constexpr int kMaxBlockTiles = 16;
 /// The most tiles of keys in a step of the forward pass on the matrix unit.
 inline constexpr int kPanelTiles = 4;

@@ -116,11 +116,8 @@ class ScoreGradients {
   void compute_after_score_mod(const Tile& tile, int index, int first_key) {
     start(tile, index);
     const Queries queries = queries_of(tile, index);
-    if (has_few_queries(tile.sequence)) {
-      compute_few_scores<T>(tile, call_.q, scratch_.k.from(first_key), scratch_);
-    } else {
-      compute_scores<T>(tile, k_.from(first_key), queries.q_t, scratch_);
-    }
+    const auto scaled = recompute_scores(tile, call_.q, queries.q_t, scratch_.k.from(first_key),
+                                         k_.from(first_key), scratch_);
     multiply<T>({.left = as_is(scratch_.v.from(first_key)),
                  .right = queries.dout_t,
                  .result = scratch_.dscores_t,
@@ -131,7 +128,7 @@ class ScoreGradients {
                  .run = run_over_values(tile)});
     dropout_.draw(tile);
     dropout_.apply(tile, scratch_.dscores_t);
-    differentiate_softmax(tile, queries);
+    differentiate_softmax(tile, queries, scaled);
   }
 
  private:
@@ -161,11 +158,11 @@ class ScoreGradients {
   }
 
   /// Turns the scores into probabilities, and the probabilities' gradients into the scores'.
-  void differentiate_softmax(const Tile& tile, const Queries& queries) {
+  void differentiate_softmax(const Tile& tile, const Queries& queries, PendingScale<T> scaled) {
     for (int i = 0; i < tile.queries.size(); i += kLanes<T>) {
       const Matrix<T> dscores_t = scratch_.dscores_t.from(0, i);
       const Vec<T> delta = load(queries.delta + i);
-      rebuild_weights(scratch_.scores_t.from(0, i), tile.keys.size(), load(queries.lse + i),
+      rebuild_weights(scratch_.scores_t.from(0, i), scaled, tile.keys.size(), load(queries.lse + i),
                       load(queries.lse_rest + i), [&](int key, Vec<T> probability) {
                         store(dscores_t[key], probability * (load(dscores_t[key]) - delta));
                       });

@@ -61,7 +61,8 @@ class Forward {
         prefetch(block_.query_tile(index + 1).rows_of_q(call_.q));
     }
     if (is_last_step(tile)) prefetch(tile.query_rows(call_.out, problem_.v_dim));
-    for_each_strip<T>(tile, [&](const Tile& strip) {
+    // A whole tile's scores for a panel would not fit the first cache.
+    for_each_strip<T, MatrixUnit::kPresent>(tile, [&](const Tile& strip) {
       attend(strip, scratch_.tiles[index].from(strip.queries.begin % kQueryTile), first_key);
     });
   }
@@ -80,11 +81,15 @@ class Forward {
   }
 
   void attend(const Tile& tile, const Queries& queries, int first_key) {
-    compute_scores(tile, k_.from(first_key), queries.q_t, scratch_);
-    update_softmax(tile, queries);
-    dropout_.draw(tile);
-    dropout_.apply(tile, scratch_.scores_t);
-    pair_rows(scratch_.scores_t, tile.keys.size(), tile.queries.size());
+    const auto scaled = compute_scores(tile, k_.from(first_key), queries.q_t, scratch_);
+    if (kTerms > 1 && !problem_.dropout.on()) {
+      update_softmax<PairedRows<T>>(tile, queries, scaled);
+    } else {
+      update_softmax<PlainRows<T>>(tile, queries, scaled);
+      dropout_.draw(tile);
+      dropout_.apply(tile, scratch_.scores_t);
+      pair_rows(scratch_.scores_t, tile.keys.size(), tile.queries.size());
+    }
     multiply<T>({.left = v_t_.from_term(first_key / kTerms),
                  .right = scratch_.scores_t,
                  .result = queries.out_t,
@@ -110,7 +115,8 @@ class Forward {
   }
 
   /// Four chains hide the latency of the comparison.
-  static Vec<T> column_max(Matrix<T> scores_t, int keys, Vec<T> max) {
+  static Vec<T> column_max(Matrix<T> scores_t, int keys) {
+    Vec<T> max = splat(-kInfinity<T>);
     Vec<T> chains[] = {max, max, max, max};
     int key = 0;
     for (; key + 4 <= keys; key += 4) {
@@ -123,20 +129,23 @@ class Forward {
   }
 
   /// Turns the scores into weights relative to the new maximum, and leaves in `rescale` the factor
-  /// that brings earlier sums to it.
-  void update_softmax(const Tile& tile, const Queries& queries) {
+  /// that brings earlier sums to it. `Rows` stores the weights.
+  template <class Rows>
+  void update_softmax(const Tile& tile, const Queries& queries, PendingScale<T> scaled) {
     const int keys = tile.keys.size();
     for (int i = 0; i < tile.queries.size(); i += kLanes<T>) {
       const Matrix<T> scores_t = scratch_.scores_t.from(0, i);
       const Vec<T> old_max = load(queries.max + i);
-      const Vec<T> max = column_max(scores_t, keys, old_max);
+      const Vec<T> max = larger(old_max, scaled(column_max(scores_t, keys)));
       const Vec<T> shift = shift_of<T>(max);
       Vec<T> sum{};
-      const auto exponent = [&](int key) { return load(scores_t[key]) - shift; };
+      const auto exponent = [&](int key) { return scaled(load(scores_t[key])) - shift; };
+      Rows weights = {scores_t};
       for_each_exp<T>(keys, exponent, [&](int key, Vec<T> weight) {
-        store(scores_t[key], weight);
+        weights.set(key, weight);
         sum += weight;
       });
+      weights.finish(keys);
       const Vec<T> rescale = exp_nonpositive<T>(old_max - shift);
       store(scratch_.rescale + i, rescale);
       store(queries.max + i, max);

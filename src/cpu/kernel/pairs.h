@@ -6,6 +6,15 @@
 
 namespace ioattn::cpu::IOATTN_ISA {
 
+/// Takes one vector for each row of a matrix, in order.
+template <class T>
+struct PlainRows {
+  Matrix<T> to;
+
+  void set(int row, Vec<T> x) const { store(to[row], x); }
+  static void finish(int /*rows*/) {}
+};
+
 #ifdef IOATTN_BF16_DOT
 
 /// The terms of a sum that one element of an operand holds.
@@ -36,6 +45,19 @@ inline Matrix<float> pair_rows(Matrix<float> from, int rows, int columns, Matrix
   return to;
 }
 
+/// This is PlainRows and then pair_rows, in one pass.
+template <class T>
+struct PairedRows {
+  Matrix<T> to;
+  Vec<T> last = {};
+
+  void set(int row, Vec<T> x) {
+    if ((row & 1) != 0) store(to[row >> 1], pair(last, x));
+    last = x;
+  }
+  void finish(int rows) { set(rows, Vec<T>{}); }
+};
+
 /// For a left operand that is read as it is. An odd last column must have a zero beside it.
 inline Matrix<float> pair_columns(Matrix<float> from, int rows, int columns, Matrix<float> to) {
   constexpr int kCount = kLanes<float>;
@@ -51,6 +73,9 @@ inline Matrix<float> pair_columns(Matrix<float> from, int rows, int columns, Mat
 #else
 
 inline constexpr int kTerms = 1;
+
+template <class T>
+using PairedRows = PlainRows<T>;
 
 template <class V>
 inline V add_products(V a, V b, V sum) {

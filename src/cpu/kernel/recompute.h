@@ -36,13 +36,23 @@ IOATTN_OUTLINE void compute_few_scores(const Tile& tile, const View& q, Matrix<T
   finish_scores(tile, scratch);
 }
 
+/// Computes the scores in the way that the forward pass did. `k_pairs` is `k` as a product reads
+/// it.
+template <class T>
+PendingScale<T> recompute_scores(const Tile& tile, const View& q, Matrix<T> q_t, Matrix<T> k,
+                                 Matrix<T> k_pairs, const RecomputationScratch<T>& scratch) {
+  if (!has_few_queries(tile.sequence)) return compute_scores<T>(tile, k_pairs, q_t, scratch);
+  compute_few_scores(tile, q, k, scratch);
+  return {};
+}
+
 /// Turns the scores of one vector of queries into weights, and calls use(key, weight) for each.
 template <class T, class Use>
-IOATTN_INLINE inline void rebuild_weights(Matrix<T> scores_t, int keys, Vec<T> lse, Vec<T> rest,
-                                          Use use) {
+IOATTN_INLINE inline void rebuild_weights(Matrix<T> scores_t, PendingScale<T> scaled, int keys,
+                                          Vec<T> lse, Vec<T> rest, Use use) {
   const auto exponent = [&](int key) {
     // A caller's LSE may have been rounded to below a large score.
-    const Vec<T> excess = (load(scores_t[key]) - lse) - rest;
+    const Vec<T> excess = (scaled(load(scores_t[key])) - lse) - rest;
     return excess > 0 ? Vec<T>{} : excess;
   };
   for_each_exp<T>(keys, exponent, [&](int key, Vec<T> weight) {

@@ -92,18 +92,32 @@ IOATTN_OUTLINE void finish_scores(const Tile& tile, const StepScratch<T>& scratc
   if (!surely_valid) find_fault(tile, *problem.score_mod, scratch);
 }
 
+/// The positive factor that a tile's scores still lack. Only the matrix unit leaves one, as it
+/// would need a pass of its own to apply it.
+template <class T>
+struct PendingScale {
+  T factor = 1;
+
+  Vec<T> operator()(Vec<T> x) const { return MatrixUnit::kPresent ? x * factor : x; }
+};
+
 /// Leaves a tile's final scores in scratch.scores_t, in natural-log units, with -inf for a hidden
 /// key. The backward pass gets the very bits that the forward pass did.
 template <class T>
-void compute_scores(const Tile& tile, Matrix<T> k, Matrix<T> q_t, const StepScratch<T>& scratch) {
+[[nodiscard]] PendingScale<T> compute_scores(const Tile& tile, Matrix<T> k, Matrix<T> q_t,
+                                             const StepScratch<T>& scratch) {
+  const T scale = product_scale<T>(tile.problem, tile.sequence.number, tile.kv_head);
+  const bool pending = MatrixUnit::kPresent && scale > 0 && products_are_scores(tile);
   multiply<T>({.left = as_is(k),
                .right = q_t,
                .result = scratch.scores_t,
                .rows = tile.keys.size(),
                .columns = tile.queries.size(),
                .depth = tile.problem.dim,
-               .scale = product_scale<T>(tile.problem, tile.sequence.number, tile.kv_head)});
+               .scale = pending ? 1 : scale});
+  if (pending) return {scale};
   finish_scores(tile, scratch);
+  return {};
 }
 
 /// Takes the gradients of the scores last computed back to those of the scaled products.

@@ -32,13 +32,9 @@ class Tangent {
   void step(const Tile& tile, int index, int first_key) {
     const Queries& queries = scratch_.tiles[index];
     const Matrix<T> k = scratch_.k.from(first_key);
-    if (has_few_queries(tile.sequence)) {
-      compute_few_scores(tile, call_.q, k, scratch_);
-    } else {
-      compute_scores<T>(tile, k, queries.q_t, scratch_);
-    }
+    const auto scaled = recompute_scores(tile, call_.q, queries.q_t, k, k, scratch_);
     for (int i = 0; i < tile.queries.size(); i += kLanes<T>) {
-      rebuild_weights(scratch_.scores_t.from(0, i), tile.keys.size(), load(queries.lse + i),
+      rebuild_weights(scratch_.scores_t.from(0, i), scaled, tile.keys.size(), load(queries.lse + i),
                       load(queries.lse_rest + i), [](int, Vec<T>) {});
     }
     dropout_.draw(tile);

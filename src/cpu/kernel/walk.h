@@ -110,14 +110,14 @@ void for_each_tile(const Call& call, Tile block, const StepScratch<T>& scratch, 
 }
 
 /// On a causal diagonal, calls visit(strip) for strips of the tile's queries, each of which stops
-/// at the last key that it sees. Any other tile is one strip.
-template <class T, class Visit>
+/// at the last key that it sees. Without `kAlways`, any other tile is one strip.
+template <class T, bool kAlways = false, class Visit>
 void for_each_strip(const Tile& tile, Visit visit) {
   // As narrow as a product runs at full speed, and as dropout's patches allow.
   constexpr int kStrip = max(2 * kLanes<T>, 16);
   const rules::Visibility& visibility = tile.sequence.visibility;
   const bool ragged = visibility.keys_of_any(chunk_of(tile.queries, 0, kStrip)).end < tile.keys.end;
-  const int width = ragged ? kStrip : kQueryTile;
+  const int width = kAlways || ragged ? kStrip : kQueryTile;
   for (int i = 0; i * width < tile.queries.size(); ++i) {
     Tile strip = tile;
     strip.queries = chunk_of(tile.queries, i, width);
