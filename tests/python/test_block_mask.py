@@ -263,6 +263,14 @@ def test_a_pattern_that_hides_nothing_takes_the_dense_kernels_if_it_fits(device)
         ioattn.attention(q[:, :100], k, v, block_mask=full)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_program_keeps_a_pattern_that_hides_nothing():
+    mask, q = BlockMask.butterfly(128, 64), torch.randn(1, 256, 2, 16)
+    traced = torch.jit.trace(lambda q: ioattn.attention(q, q, q, block_mask=mask), q[:, :128])
+    with pytest.raises(RuntimeError, match="block_mask"):
+        traced(q)
+
+
 def test_layout_in_place_of_a_mask():
     with pytest.raises(TypeError, match=r"^block_mask .*Tensor.*ioattn\.BlockMask"):
         ioattn.attention(*random_inputs(Shape(), "cpu")[:3], block_mask=ONES)

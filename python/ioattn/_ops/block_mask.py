@@ -14,7 +14,7 @@ from torch.types import Device
 
 from ioattn._native import _core
 from ioattn._ops.arguments import allocate, integer, integer_pair, local_tensor
-from ioattn._torch import constant_result, untraced
+from ioattn._torch import constant_result, dispatched, jit_tracing, untraced
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -254,7 +254,7 @@ class BlockMask:
         """
         if torch.compiler.is_compiling() or self._visible != self._shape.numel():
             return False
-        if q.dim() != 4 or k.dim() != 4 or q.device != self.device:
+        if jit_tracing() or dispatched() or q.dim() != 4 or k.dim() != 4 or q.device != self.device:
             return False
         rows, columns = self._block_size
         return self._shape == (-(-q.shape[1] // rows), -(-k.shape[1] // columns))
