@@ -91,6 +91,16 @@ TEST(HopperRules, QueriesAreSplitWhenKeysAreFew) {
   EXPECT_EQ(division_of(call({2, 1500, 1400, 7, 1})).splits.heads, 7);
 }
 
+TEST(HopperRules, OneWaveOfLongWorkTilesOverFewKeysIsSplitToo) {
+  EXPECT_GT(division_of(call({2, 16384, 512, 16, 16}, {}, 128)).splits.queries, 1);
+}
+
+TEST(HopperRules, ADimThatFillsItsTileBadlyReducesInTheKernelOnlyWhenShort) {
+  EXPECT_TRUE(division_of(call(4, 4096, 16, 16, {}, 128)).reduces_in_kernel);
+  EXPECT_FALSE(division_of(call(4, 4096, 16, 16, {}, 88)).reduces_in_kernel);
+  EXPECT_TRUE(division_of(call(16, 1024, 16, 16, {}, 88)).reduces_in_kernel);
+}
+
 TEST(HopperRules, ShortSequencesOfManyHeadsGoInChunks) {
   for (const Problem& problem : {call({90, 5, 70, 96, 32}), call({90, 9, 9, 48, 48}, {}, 256)}) {
     const Geometry tile = backward_kernel(problem).geometry();
