@@ -61,7 +61,7 @@ struct BackwardTensors {
   /// Optional: an entry for each of score_mod's tensors. Those that are given are contiguous.
   std::span<const Tensor> dcaptured = {};
   /// With it, the pass writes each gradient's derivative along this direction, at a constant dout
-  /// and dlse. That is a Hessian-vector product. It runs on the CPU alone, and excludes dcaptured.
+  /// and dlse. That is a Hessian-vector product. It excludes dcaptured.
   std::optional<Tangents> along = std::nullopt;
 };
 

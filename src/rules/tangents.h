@@ -43,7 +43,7 @@ struct Dual {
   V value, tangent;
 };
 
-/// Adds its tangent, at a constant dout, to a score's gradient. `centred` is s' - lse', and
+/// Pairs a score's gradient with its tangent at a constant dout. `centred` is s' - lse', and
 /// `difference` is drop(dout . v') - dout . out'.
 template <class V>
 IOATTN_VECTOR_RULE Dual<V> score_gradient(V weight, V gradient, V centred, V difference) {

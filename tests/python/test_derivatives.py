@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ioattn
+import reference
 from accuracy import assert_no_faults, fault, root_mean_square
 from cases import EVERYTHING, case
 from derivatives_harness import check_derivatives, our_derivatives, random_direction, tensors_of
@@ -218,6 +219,24 @@ def test_huge_scores_give_the_tangent_of_the_winning_value(dim):
     attend = partial(ioattn.attention, q * 1e4, k * 1e4)
     _, tangent = torch.func.jvp(attend, (v,), (k,))
     torch.testing.assert_close(tangent, attend(k))
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e3])
+def test_float16_keeps_its_precision_over_many_keys_for_a_direction_of_any_size(size, device):
+    q, k, v, *_ = random_inputs(Shape(1, 70, 40000, 1, 1, 64), device, torch.float16)
+    v *= 10 / size**0.5
+
+    def tangent_in(dtype, attend):
+        def function(q):
+            return attend(q, k.to(dtype), v.to(dtype))
+
+        return torch.func.jvp(function, (q.to(dtype),), ((size * q.flip(1)).to(dtype),))[1]
+
+    exact = tangent_in(
+        torch.float64, lambda *qkv: reference.attention(*qkv, reference.Options())[0]
+    )
+    error = root_mean_square(tangent_in(torch.float16, ioattn.attention) - exact)
+    assert error <= torch.finfo(torch.float16).eps * root_mean_square(exact)
 
 
 @pytest.mark.gpu

@@ -67,8 +67,8 @@ def attention(
     take a call each. torch.func.grad and jvp break torch.compile's graph here, and do not take an
     exported program. A program that was exported for inference can still be trained.
 
-    On the CPU, forward-mode differentiation and second derivatives work in linear memory, by q, k,
-    v, the bias and the sinks. Those by a tensor that score_mod captures raise, as does a third.
+    Forward-mode differentiation and second derivatives work in linear memory, by q, k, v, the bias
+    and the sinks. Those by a tensor that score_mod captures raise, as does a third.
 
     Args:
         q: (batch, queries, heads, dim), with any strides. Any extent but a head dim may be 0.

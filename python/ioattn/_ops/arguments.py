@@ -150,5 +150,5 @@ def allocate(like: Tensor, count: int) -> Tensor:
 
 
 def allocate_unless_small(like: Tensor, count: int) -> Tensor | None:
-    """A tensor would take a tenth of a tiny call's time on the CPU."""
+    """None lets the binding use the heap. A tensor would take a tenth of a tiny call's time."""
     return None if count <= 2**20 and like.is_cpu else like.new_empty(count, dtype=torch.uint8)

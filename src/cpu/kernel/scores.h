@@ -102,7 +102,8 @@ struct PendingScale {
 };
 
 /// Leaves a tile's final scores in scratch.scores_t, in natural-log units, with -inf for a hidden
-/// key. The backward pass gets the very bits that the forward pass did.
+/// key, except for the scale that it returns. The backward pass gets the very bits that the forward
+/// pass did.
 template <class T>
 [[nodiscard]] PendingScale<T> compute_scores(const Tile& tile, Matrix<T> k, Matrix<T> q_t,
                                              const StepScratch<T>& scratch) {

@@ -78,8 +78,8 @@ bool has_8_bit_mma(const Problem& problem, const Target& target) {
   return suits_sm90(problem, target) && !sm90::divides_columns(problem);
 }
 
-// The 8-bit kernel pads other dims, and then loses by up to a quarter. It also reads a bias from
-// global memory.
+// The 8-bit kernel pads dims to 128 or 256, and with much padding loses by up to a quarter. It also
+// reads a bias from global memory.
 bool gains_by_quantising(const Problem& problem, const Target& target) {
   constexpr int kLeastQueries = 1024;
   constexpr int kLeastKeysSeen = 6144;  // So many repay the pass that quantises.

@@ -60,7 +60,8 @@ class Operands {
     const int other = kKeyRows ? int{of_queries} : int{of_keys};
     if constexpr (kTile.wgmma != 0) {
       const auto left = shared_.kept[kept].rows(warp_ / sm90::kGroupWarps * sm90::kGroupRows);
-      sm90::start_mma<kElement, kDim>(sums, for_wgmma(left).afresh(stage / 2),
+      const u32 changing_zero = stage / 2;
+      sm90::start_mma<kElement, kDim>(sums, for_wgmma(left).afresh(changing_zero),
                                       for_wgmma(streamed(other, stage).rows()), add);
     } else {
       if (!add) sums.clear();

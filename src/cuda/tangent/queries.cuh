@@ -61,7 +61,8 @@ class Query {
     return tensor.data != nullptr && exists() ? statistic(tensor, sequence_, query_, head_) : 0;
   }
 
-  /// Zeros add nothing, since a query that sees only a sink has those, and any dout.
+  /// It skips zeros, since a query that sees only a sink has a zero output, and may have NaN in
+  /// dout.
   [[nodiscard]] IOATTN_DEVICE float dot_with_dout(const Matrix& other) const {
     const int bytes = exists() ? other.row_bytes : 0;
     float dot = 0;

@@ -9,6 +9,7 @@
 #include "cuda/common/long_sums.cuh"
 #include "cuda/common/scheduler.cuh"
 #include "cuda/tangent/queries.cuh"
+#include "cuda/tangent/row_ranges.cuh"
 #include "cuda/tangent/terms.cuh"
 
 namespace ioattn::cuda::tangent {
@@ -134,18 +135,24 @@ class TangentBlock {
     int stage = 0;
     load(step, stage);
     SavedSums<kColumns> saved;
+    RowRanges<kElement> ranges;
     sum_in_runs_while<kTraits, kTile.columns>(
         step.tile >= 0,
         [&] {
-          step = add(step, stage, clears);
+          step = add(step, stage, clears, ranges);
           stage ^= 1;
           return step.tile >= 0;
         },
-        [&] { saved.save(sums_); }, [&] { saved.restore(sums_); });
+        [&] {
+          ranges.undo(sums_);
+          saved.save(sums_);
+        },
+        [&] { saved.restore(sums_, ranges.factors); });
+    ranges.undo(sums_);
   }
 
   /// Returns the next step, whose loads start under this one's products.
-  IOATTN_DEVICE Step add(const Step& step, int stage, bool clears) {
+  IOATTN_DEVICE Step add(const Step& step, int stage, bool clears, RowRanges<kElement>& ranges) {
     const Corner at = corner_of(step);
     const auto numbers = [&](int r, int c) -> const QueryNumbers& {
       return kKeyRows ? shared_.numbers[stage][thread_column() + column_offset(c)] : own_[r];
@@ -164,6 +171,7 @@ class TangentBlock {
     }
     terms.differentiate(numbers, seed_, totals_);
     const auto times = [&]<int kCount>(const int (&which)[kCount]) {
+      ranges.template fit<kCount>(terms.values, sums_);
       operands_.add_weighted(sums_, terms.values, which, at, stage, first_column(), marks);
     };
     if constexpr (kOf == Of::out) times({kV1, kV});
@@ -174,6 +182,7 @@ class TangentBlock {
     return next;
   }
 
+  /// The block gathers a bit for each column that has a weight, and then inverts those.
   IOATTN_DEVICE RowMarks mark_unweighted(Accumulator<kTile.columns>& weights) {
     u64 weighted = 0;
     weights.for_each([&](float x, int, int c) { weighted |= u64{x != 0} << column_offset(c); });
