@@ -1,4 +1,5 @@
 // Warm-up, and the switch that forbids compiles; against a mock driver and a mock NVRTC.
+#include <algorithm>
 #include <array>
 #include <utility>
 
