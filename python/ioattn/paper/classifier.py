@@ -54,9 +54,8 @@ class Classifier(nn.Module):
     def forward(self, samples: Samples) -> Tensor:
         real = self.places < samples.lengths[:, None]
         attend = partial(self._attention(samples.lengths, real), dropout_p=DROPOUT * self.training)
-        x = self.body.encode(
-            self.body.embed(samples.tokens.int()) + self.learned, self.rotary(attend)
-        )
+        x = self.body.embed(samples.tokens.int()) + self.learned
+        x = self.body.encode(x, attend, self.rotary)
         mean = (x * real[:, :, None]).sum(1) / samples.lengths.clamp(min=1)[:, None]
         logits: Tensor = self.head(self.body.head(mean))
         return logits
@@ -83,7 +82,7 @@ def learn(
     kind: str,
     seed: int,
     curve: tuple[Chart, str],
-) -> Trained:
+) -> Trained[float]:
     """Every kind of attention starts from the same weights, and sees the same batches. `curve` is
     the chart of the learning curve, and its series."""
     task, (chart, series) = task.cut(recipe.length, ctx.device), curve

@@ -20,6 +20,7 @@ from ioattn.paper.tasks import corpus, packages
 from ioattn.paper.training import Job, Point, shuffled, train
 
 SEEDS = 0, 1
+ROTARY_BASE = 500_000  # Some channels then barely turn over the longest context.
 
 
 class Size(NamedTuple):
@@ -75,16 +76,16 @@ def _show(chart: Chart, series: str, point: Point) -> None:
     chart.put(point.step, series, point.validation)
 
 
-def _job(size: Size, context: int, learned: Tensor, held: Tensor, steps: int, seed: int) -> Job:
+def _job(size: Size, context: int, learned: Tensor, held: Tensor, steps: int, seed: int) -> Job[float]:
     torch.manual_seed(seed)
     model = Transformer(size.layers, corpus.BYTE_VALUES, corpus.BYTE_VALUES).to(learned.device)
     # Rotary positions have no weights to learn, which would hold the longer contexts back.
-    rotary = positions.along_sequence(context, size.layers.dim, learned.device)
-    attend = rotary(partial(ioattn.attention, causal=True))
+    rotary = positions.along_sequence(context, size.layers.dim, learned.device, ROTARY_BASE)
+    attend = partial(ioattn.attention, causal=True)
     batch_at = shuffled(len(learned), size.batch, seed, learned.device)
 
     def loss_on(sequences: Tensor) -> Tensor:
-        logits = model(sequences[:, :-1].reshape(-1, context).int(), attend, slice(None))
+        logits = model(sequences[:, :-1].reshape(-1, context).int(), attend, rotary, slice(None))
         return cross_entropy(logits.flatten(0, 1), sequences[:, 1:].flatten().long())
 
     def bits(sequences: Tensor) -> float:

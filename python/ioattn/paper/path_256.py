@@ -16,8 +16,8 @@ RECIPE = path_x.RECIPE._replace(
         Stage(MEDIUM._replace(dashes=10), 16, 0.4),
         Stage(PATH_256, 8, 0.3),
     ],
-    steps=12000,
-    validated=256,
+    steps=3000,
+    validated=128,
     tested=4096,
 )
 

@@ -28,9 +28,10 @@ class PixelTransformer(nn.Module):
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Gives each image's logit, and each token's logits of the number of discs on its path."""
-        x = in_patches(self.stem(pixels[:, None] / 255).movedim(1, 3))
+        side, device = pixels.shape[1], pixels.device
+        x = in_patches(self.stem(pixels[:, None] / 255).movedim(1, 3)).float()
         for layer, reach in zip(self.layers, self.reaches, strict=True):
-            x = layer(x.float(), _attention(pixels.shape[1], reach, self.dim, pixels.device))
+            x = layer(x, _attention(side, reach, device), _rotary(side, self.dim, device))
         logits = self.head(x).float()
         return logits[:, :, 0].topk(WITNESSES).values.mean(1), logits[:, :, 1:]
 
@@ -48,7 +49,12 @@ def neighbourhood(side: int, reach: int, device: torch.device) -> ioattn.BlockMa
 
 
 @cache
-def _attention(side: int, reach: int, dim: int, device: torch.device) -> Attention:
-    numbers = in_patches(torch.arange(side**2, device=device).view(1, side, side))[0]
+def _attention(side: int, reach: int, device: torch.device) -> Attention:
     mask = neighbourhood(side, reach, device) if reach < side // PATCH - 1 else None
-    return positions.across_image(numbers, side, dim)(partial(ioattn.attention, block_mask=mask))
+    return partial(ioattn.attention, block_mask=mask)
+
+
+@cache
+def _rotary(side: int, dim: int, device: torch.device) -> positions.Rotary:
+    numbers = in_patches(torch.arange(side**2, device=device).view(1, side, side))[0]
+    return positions.across_image(numbers, side, dim)

@@ -62,12 +62,17 @@ def run(ctx: ExperimentContext, recipe: Recipe, steps: int | None, seed: int | N
         _drawn(style, recipe.validated, VALIDATION_SEED, 0, ctx.device),
         _drawn(style, recipe.tested, TEST_SEED, 0, ctx.device),
     )
-    jobs: dict[str, Callable[[], Job]] = {
+    jobs: dict[str, Callable[[], Job[Tensor]]] = {
         MODEL: partial(_pixel_job, MODEL, recipe, held, seed or 0),
         NEAR_SIGHTED: partial(_pixel_job, NEAR_SIGHTED, near_sighted, held, seed or 0),
         MARKERS: partial(_marker_job, recipe, held, seed or 0),
     }
-    accuracies = ctx.add(Chart("Test accuracy", "task", "%", "bars"))
+    matched = pathfinder.matched_by_distance(held[1])
+    ctx.note(
+        f"Of the test images, {len(matched)} are matched: they have as many of each label at each "
+        "distance between the discs."
+    )
+    accuracies = ctx.add(Chart("Test accuracy", "images", "%", "bars"))
     curves = ctx.add(Chart("Validation accuracy at the test's difficulty", "step", "%", "curves"))
     losses = ctx.add(Chart("Training loss", "step", "nats", "curves"))
 
@@ -78,7 +83,9 @@ def run(ctx: ExperimentContext, recipe: Recipe, steps: int | None, seed: int | N
 
     for name in ctx.cases(list(jobs), "models"):
         trained = train(ctx, jobs[name](), partial(show, name))
-        accuracies.put(recipe.name, name, trained.test)
+        accuracies.put("all", name, _percent(trained.test))
+        if matched:
+            accuracies.put("matched", name, _percent(trained.test[matched]))
         ctx.note(f"With {name}, training took {trained.seconds:.0f} s.")
 
 
@@ -107,13 +114,24 @@ def _drawn(style: Style, count: int, seed: int, first: int, device: torch.device
     return Pictures(*(x.pin_memory().to(device, non_blocking=True) for x in pictures))
 
 
-def _accuracy(logits_of: Callable[[Pictures], Tensor], pictures: Pictures, batch: int) -> float:
-    batches = zip(*(torch.split(x, batch) for x in pictures), strict=True)
-    logits = torch.cat([logits_of(Pictures(*some)) for some in batches])
-    return 100 * float(((logits > 0) == pictures.labels).float().mean())
+def _percent(is_right: Tensor) -> float:
+    return 100 * float(is_right.float().mean())
 
 
-def _pixel_job(name: str, recipe: Recipe, held: Sequence[Pictures], seed: int) -> Job:
+def _measures(
+    logits_of: Callable[[Pictures], Tensor], held: Sequence[Pictures], batch: int
+) -> tuple[Callable[[], float], Callable[[], Tensor]]:
+    """Gives a job's validation, which is the accuracy, and its test, which marks right answers."""
+
+    def is_right(pictures: Pictures) -> Tensor:
+        batches = zip(*(torch.split(x, batch) for x in pictures), strict=True)
+        logits = torch.cat([logits_of(Pictures(*some)) for some in batches])
+        return ((logits > 0) == pictures.labels).cpu()
+
+    return lambda: _percent(is_right(held[0])), lambda: is_right(held[1])
+
+
+def _pixel_job(name: str, recipe: Recipe, held: Sequence[Pictures], seed: int) -> Job[Tensor]:
     device, stages = held[0].labels.device, recipe.stages
     torch.manual_seed(seed)
     model = PixelTransformer(recipe.layers, recipe.reaches).to(device)
@@ -128,14 +146,12 @@ def _pixel_job(name: str, recipe: Recipe, held: Sequence[Pictures], seed: int) -
         for_pixels = cross_entropy(of_pixels.flatten(0, 1), marks.flatten(), ignore_index=-1)
         return binary_cross_entropy_with_logits(logits, pictures.labels.float()) + for_pixels
 
-    validate, test = (
-        partial(_accuracy, lambda x: model(x.pixels)[0], each, stages[-1].batch) for each in held
-    )
+    validate, test = _measures(lambda x: model(x.pixels)[0], held, stages[-1].batch)
     rate = recipe.learning_rate
     return Job(name, model, recipe.steps, rate, seed, loss_at, validate, test, [recipe])
 
 
-def _marker_job(recipe: Recipe, held: Sequence[Pictures], seed: int) -> Job:
+def _marker_job(recipe: Recipe, held: Sequence[Pictures], seed: int) -> Job[Tensor]:
     device, style, batch = held[0].labels.device, recipe.stages[-1].style, recipe.marker_batch
     torch.manual_seed(seed)
     model = nn.Sequential(
@@ -147,7 +163,7 @@ def _marker_job(recipe: Recipe, held: Sequence[Pictures], seed: int) -> Job:
         # An image does not show which disc is at a start, so they come in the order of the pixels.
         order = (pictures.markers[:, :, 0] * style.side + pictures.markers[:, :, 1]).argsort()
         places = 4 * pictures.markers.take_along_dim(order[:, :, None], 1) / style.side - 2
-        distance = torch.linalg.vector_norm(places[:, 0] - places[:, 1], dim=1, keepdim=True)
+        distance = 4 * pictures.distances[:, None] / style.side
         logits: Tensor = model(torch.cat([places.flatten(1), distance], 1))
         return logits[:, 0].float()
 
@@ -155,5 +171,5 @@ def _marker_job(recipe: Recipe, held: Sequence[Pictures], seed: int) -> Job:
         pictures = _drawn(style, batch, FIRST_TRAINING_SEED + seed, step * batch, device)
         return binary_cross_entropy_with_logits(logits_of(pictures), pictures.labels.float())
 
-    validate, test = (partial(_accuracy, logits_of, each, recipe.tested) for each in held)
+    validate, test = _measures(logits_of, held, recipe.tested)
     return Job(MARKERS, model, recipe.marker_steps, 1e-2, seed, loss_at, validate, test, [recipe])

@@ -17,7 +17,7 @@ RECIPE = Recipe(
         Stage(PATH_X._replace(dashes=10), 16, 0.2),
         Stage(PATH_X, 16, 0.5),
     ],
-    steps=20000,
+    steps=4000,
 )
 
 

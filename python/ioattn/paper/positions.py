@@ -1,21 +1,28 @@
 """Rotary positions, along a sequence or across an image."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ioattn.bench.measure import Attention
 from ioattn.compat.flash_attn.layers.rotary import apply_rotary_emb
 
 #: The slowest pair of channels turns by about a radian over this many tokens, or pixels.
 SEQUENCE_BASE, IMAGE_BASE = 10000, 100
 
-Rotary = Callable[[Attention], Attention]
+
+class Rotary(NamedTuple):
+    cos: Tensor
+    sin: Tensor
+
+    def turn(self, x: Tensor) -> Tensor:
+        return apply_rotary_emb(x, self.cos, self.sin)
 
 
-def along_sequence(length: int, dim: int, device: torch.device) -> Rotary:
-    return _rotary(torch.arange(length, device=device)[:, None], dim, SEQUENCE_BASE)
+def along_sequence(
+    length: int, dim: int, device: torch.device, base: int = SEQUENCE_BASE
+) -> Rotary:
+    return _rotary(torch.arange(length, device=device)[:, None], dim, base)
 
 
 def across_image(pixels: Tensor, side: int, dim: int) -> Rotary:
@@ -27,12 +34,4 @@ def _rotary(coordinates: Tensor, dim: int, base: int) -> Rotary:
     pairs = dim // 2 // coordinates.shape[1]
     frequencies = base ** (torch.arange(pairs, device=coordinates.device) / -pairs)
     angles = (coordinates[:, :, None] * frequencies).flatten(1)
-    cos, sin = angles.cos(), angles.sin()
-
-    def around(attend: Attention) -> Attention:
-        def turned(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return attend(apply_rotary_emb(q, cos, sin), apply_rotary_emb(k, cos, sin), v)
-
-        return turned
-
-    return around
+    return Rotary(angles.cos(), angles.sin())

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,13 +13,17 @@ from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 from ioattn.bench.training import Trainer, mixed_precision
 from ioattn.paper.checkpoints import State
 from ioattn.paper.experiment import ExperimentContext
+from ioattn.paper.model import compile_around_attention
+
+T = TypeVar("T")
+Figure = TypeVar("Figure")
 
 CHECKPOINT_SECONDS = 30.0
 CURVE_POINTS, QUICK_CURVE_POINTS = 20, 2
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(Generic[T]):
     name: str
     model: torch.nn.Module
     steps: int
@@ -27,7 +31,7 @@ class Job:
     seed: int
     loss_at: Callable[[int], Tensor]  #: Its batch must depend on the step alone.
     validate: Callable[[], float]
-    test: Callable[[], float]  #: It runs once, after the last step.
+    test: Callable[[], T]  #: It runs after the last step, and the checkpoint keeps its result.
     settings: Sequence[object]  #: These are the data and whatever else decides the result.
 
 
@@ -37,12 +41,13 @@ class Point(NamedTuple):
     validation: float
 
 
-class Trained(NamedTuple):
-    test: float
-    seconds: float  #: They count the steps alone, without evaluation or compiling.
+@dataclass(frozen=True)
+class Trained(Generic[T]):
+    test: T
+    seconds: float  #: They count the steps alone, without evaluation or the warm-up.
 
 
-def train(ctx: ExperimentContext, job: Job, show: Callable[[Point], None]) -> Trained:
+def train(ctx: ExperimentContext, job: Job[T], show: Callable[[Point], None]) -> Trained[T]:
     """Goes on from the job's checkpoint, if it has one. `show` gets every point of the curve."""
     run = _Run(job, ctx.device)
     settings = job.model, job.steps, job.learning_rate, job.seed, ctx.device.type, *job.settings
@@ -55,6 +60,8 @@ def train(ctx: ExperimentContext, job: Job, show: Callable[[Point], None]) -> Tr
     if run.test is None:
         count = QUICK_CURVE_POINTS if ctx.quick else CURVE_POINTS
         stops = sorted({-(-job.steps * n // count) for n in range(1, count + 1)})
+        if not ctx.quick:
+            compile_around_attention(job.model)
         run.warm_up()
         saved = time.monotonic()
         with tqdm(
@@ -97,14 +104,14 @@ def _mixed(seed: int, number: int) -> int:
 
 
 @dataclass
-class _Run:
-    job: Job
+class _Run(Generic[T]):
+    job: Job[T]
     device: torch.device
     step: int = 0
     seconds: float = 0.0
     loss_sum: float = 0.0  #: It sums the steps since the last point.
     curve: list[Point] = field(default_factory=list)
-    test: float | None = None
+    test: T | None = None
 
     def __post_init__(self) -> None:
         self.trainer = Trainer(self.job.model, self.job.learning_rate)
@@ -150,7 +157,7 @@ class _Run:
         self.loss_sum = 0.0
         return self.curve[-1]
 
-    def evaluate(self, measure: Callable[[], float]) -> float:
+    def evaluate(self, measure: Callable[[], Figure]) -> Figure:
         self.job.model.eval()
         with torch.no_grad(), mixed_precision(self.device):
             figure = measure()

@@ -1,5 +1,6 @@
 """Generates Pathfinder, whose label is whether a dashed path joins an image's two discs."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
@@ -30,9 +31,9 @@ class Style(NamedTuple):
     distractor_dashes: int = 4
 
 
-#: These are the Long Range Arena's settings. At 32 pixels the original generator places about one
-#: of the five short paths, and ours most of them.
-PATHFINDER_32 = Style(32, 1, 7, 2, 1, 1, 0.5, 1.0, 1.5, 5, 1.5, 2.0)
+#: These are the Long Range Arena's settings. At 32 pixels it asks for five short paths, but its
+#: generator places 1.2 on average. Ours places more of them, so it asks for two.
+PATHFINDER_32 = Style(32, 1, 7, 2, 1, 1, 0.5, 1.0, 1.5, 2, 1.5, 2.0)
 PATH_X = Style(128, 1, 20, 5, 2, 3, 1.5, 1.8, 3.0, 8, 0.9, 0.9)
 PATH_256 = Style(256, 22, 27, 5, 3, 3, 2.0, 1.8, 5.0, 7, 1.0, 1.0)
 
@@ -42,6 +43,11 @@ class Pictures(NamedTuple):
     marks: Tensor  #: For each pixel, it counts the discs on that pixel's path.
     markers: Tensor  #: They are the two discs' rows and columns, (count, 2, 2).
     labels: Tensor
+
+    @property
+    def distances(self) -> Tensor:
+        """They are those between each image's discs."""
+        return torch.hypot(*(self.markers[:, 0] - self.markers[:, 1]).float().unbind(1))
 
 
 def draw(style: Style, count: int, seed: int, first: int = 0) -> Pictures:
@@ -57,3 +63,14 @@ def draw(style: Style, count: int, seed: int, first: int = 0) -> Pictures:
         pixels, marks, markers, labels = (x[start : start + AT_ONCE] for x in pictures)
         _core.draw_pathfinder(seed, first + start, style, pixels, marks, markers, labels)
     return pictures
+
+
+def matched_by_distance(pictures: Pictures) -> list[int]:
+    """Chooses as many images of each label at each distance between the discs, to the pixel. The
+    distance hints at the label in a whole set, and says nothing in these."""
+    groups: defaultdict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    distances, labels = pictures.distances.tolist(), pictures.labels.tolist()
+    for index, (distance, label) in enumerate(zip(distances, labels, strict=True)):
+        groups[round(distance)][label].append(index)
+    pairs = (pair for group in groups.values() for pair in zip(*group, strict=False))
+    return [index for pair in pairs for index in pair]
