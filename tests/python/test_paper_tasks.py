@@ -71,6 +71,22 @@ def test_images_have_the_means_of_the_original_generators(style, brightness, dis
     assert pictures.labels.float().mean() == pytest.approx(0.5, abs=0.13)
 
 
+def test_pathfinder_32_has_about_the_clutter_of_the_original_generator():
+    """That is the mean of 672 of its images."""
+    pixels = pathfinder.draw(pathfinder.PATHFINDER_32, 512, seed=0).pixels
+    assert pixels.float().mean() == pytest.approx(20.3, rel=0.06)
+
+
+def test_the_distance_tells_nothing_in_matched_images():
+    distances = torch.tensor([5, 5, 5, 9, 9, 7, 5, 5], dtype=torch.int32)
+    labels = torch.tensor([1, 1, 0, 0, 0, 1, 1, 0])
+    markers = torch.zeros(8, 2, 2, dtype=torch.int32)
+    markers[:, 1, 0] = distances
+    markers[0, 1] = torch.tensor([3, 4])
+    pictures = pathfinder.Pictures(None, None, markers, labels)
+    assert sorted(pathfinder.matched_by_distance(pictures)) == [0, 1, 2, 7]
+
+
 @pytest.mark.parametrize("stage", [*path_x.RECIPE.stages, *path_256.RECIPE.stages])
 def test_the_label_says_whether_a_chain_of_dashes_joins_the_discs(stage):
     pictures = pathfinder.draw(stage.style._replace(distractors=0), 12, seed=1)

@@ -1,16 +1,21 @@
 """The models of the experiments that learn, and their checkpoints."""
 
+from copy import deepcopy
 from itertools import count
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+import ioattn
+from ioattn.bench import machine
+from ioattn.bench.chart import Chart
 from ioattn.bench.results import Results
 from ioattn.bench.training import Trainer
 from ioattn.cli import report
-from ioattn.paper import classifier, path_model, training
-from ioattn.paper.model import Layers
+from ioattn.paper import classifier, path_model, positions, training
+from ioattn.paper.experiment import ExperimentContext
+from ioattn.paper.model import Layer, Layers, compile_around_attention
 from ioattn.paper.tasks import listops
 from ioattn.paper.tasks.samples import Samples, Task
 from paper_harness import write_reviews
@@ -32,6 +37,50 @@ def test_standard_attention_and_ioattn_are_one_model_that_ignores_padding(device
         assert_close(model(noisy), logits[kind])
     assert_close(logits["ioattn"], logits["standard"])
     assert not torch.allclose(logits["block-sparse"], logits["ioattn"], atol=1e-4)
+
+
+def test_an_empty_document_has_finite_logits_and_gradients():
+    samples = Samples(torch.zeros(2, 8, dtype=torch.uint8), torch.tensor([0, 8]), torch.arange(2))
+    recipe = classifier.Recipe(Layers(1, 1, 8, 8), 8, 2, 1, stem=3)
+    model = classifier.Classifier(recipe, Task("", samples, samples, samples, "ab"), "ioattn")
+    model(samples).sum().backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
+def test_training_takes_the_easier_sets_in_turn(tmp_path, monkeypatch):
+    def filled(value):
+        tokens = torch.full((2, 4), value, dtype=torch.uint8)
+        return Samples(tokens, torch.tensor([4, 4]), torch.arange(2))
+
+    seen, forward = [], classifier.Classifier.forward
+
+    def watched(model, samples):
+        if model.training:
+            seen.append(int(samples.tokens.max()))
+        return forward(model, samples)
+
+    monkeypatch.setattr(classifier.Classifier, "forward", watched)
+    task = Task("", filled(3), filled(4), filled(5), "ab", easier=[filled(1), filled(2)])
+    ctx = ExperimentContext(CPU, True, machine.begin_run(CPU, []), tmp_path / "run.json")
+    recipe = classifier.Recipe(Layers(1, 1, 8, 8), 4, 2, steps=8)
+    classifier.learn(ctx, task, recipe, "ioattn", 0, (Chart("", "", "", "curves"), ""))
+    _warm_up, *steps = seen
+    assert steps == [1, 1, 2, 3, 3, 3, 3, 3]
+
+
+@pytest.mark.gpu
+def test_a_compiled_layer_is_the_same_and_calls_its_attention_uncompiled():
+    def attend(q, k, v):
+        assert not torch.compiler.is_compiling()
+        return ioattn.attention(q, k, v)
+
+    eager = Layer(Layers(1, 2, 16, 32)).cuda()
+    compile_around_attention(compiled := deepcopy(eager))
+    x = torch.randn(2, 40, 32, device="cuda", requires_grad=True)
+    rotary = positions.along_sequence(40, 16, x.device)
+    outputs = [layer(x, attend, rotary) for layer in (compiled, eager)]
+    assert_close(*outputs)
+    assert_close(*(torch.autograd.grad(output.sum(), x) for output in outputs))
 
 
 @pytest.mark.parametrize(("reaches", "span"), [([0, 0], 8), ([1, 0], 24), ([1, 1], 40), ([7], 64)])

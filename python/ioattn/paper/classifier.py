@@ -13,13 +13,14 @@ from ioattn.bench import peers
 from ioattn.bench.chart import Chart
 from ioattn.bench.measure import Attention
 from ioattn.paper import baselines, positions
+from ioattn.paper.embeddings import ByteEmbedding, GreyEmbedding
 from ioattn.paper.experiment import SPARSE, STANDARD, ExperimentContext
-from ioattn.paper.model import Layers, Transformer
-from ioattn.paper.tasks.corpus import BYTE_VALUES
+from ioattn.paper.model import Layer, Layers
 from ioattn.paper.tasks.samples import Samples, Task
 from ioattn.paper.training import Job, Trained, shuffled, train
 
 DROPOUT = 0.1
+EASIER_SHARE = 0.15  # Each of a task's easier sets takes this share of the steps.
 VALIDATED = 2048  # The learning curve uses at most this many samples.
 
 
@@ -29,35 +30,45 @@ class Recipe(NamedTuple):
     batch: int
     steps: int
     learning_rate: float = 1e-3
+    stem: int = 1  #: A token is embedded from so many around it, along each axis.
     block: int = 128  #: The butterfly pattern has blocks of this size.
 
 
 class Classifier(nn.Module):
-    """It has rotary positions and learned ones, and reads the mean over the real tokens."""
+    """It has rotary positions and learned ones, and reads each channel's maximum over the real
+    tokens."""
 
     def __init__(self, recipe: Recipe, task: Task, kind: str) -> None:
         super().__init__()
-        layers, device = recipe.layers, task.test.tokens.device
+        size, device = recipe.layers, task.test.tokens.device
         self.places = torch.arange(task.test.tokens.shape[1], device=device)
-        self.body = Transformer(layers, BYTE_VALUES, layers.hidden)
-        self.learned = nn.Parameter(torch.zeros(len(self.places), layers.width))
-        self.head = nn.Sequential(nn.GELU(), nn.Linear(layers.hidden, len(task.classes)))
         self.is_padded = task.side is None
         if task.side is None:
-            self.rotary = positions.along_sequence(len(self.places), layers.dim, device)
+            self.embed: nn.Module = ByteEmbedding(size.width, recipe.stem)
+            self.rotary = positions.along_sequence(len(self.places), size.dim, device)
         else:
-            self.rotary = positions.across_image(self.places, task.side, layers.dim)
+            self.embed = GreyEmbedding(size.width, recipe.stem, task.side)
+            self.rotary = positions.across_image(self.places, task.side, size.dim)
+        self.learned = nn.Parameter(torch.zeros(len(self.places), size.width))
+        self.layers = nn.ModuleList(Layer(size) for _ in range(size.depth))
+        self.head = nn.Sequential(
+            nn.LayerNorm(size.width),
+            nn.Linear(size.width, size.hidden),
+            nn.GELU(),
+            nn.Linear(size.hidden, len(task.classes)),
+        )
         self.kind, self.mask = kind, None
         if kind == SPARSE:
             self.mask = ioattn.BlockMask.butterfly(len(self.places), recipe.block, device=device)
 
     def forward(self, samples: Samples) -> Tensor:
-        real = self.places < samples.lengths[:, None]
-        attend = partial(self._attention(samples.lengths, real), dropout_p=DROPOUT * self.training)
-        x = self.body.embed(samples.tokens.int()) + self.learned
-        x = self.body.encode(x, attend, self.rotary)
-        mean = (x * real[:, :, None]).sum(1) / samples.lengths.clamp(min=1)[:, None]
-        logits: Tensor = self.head(self.body.head(mean))
+        lengths = samples.lengths.clamp(min=1)  # An empty document needs a maximum too.
+        real = self.places < lengths[:, None]
+        attend = partial(self._attention(lengths, real), dropout_p=DROPOUT * self.training)
+        x = self.embed(samples.tokens) + self.learned
+        for layer in self.layers:
+            x = layer(x, attend, self.rotary)
+        logits: Tensor = self.head(x.where(real[:, :, None], -torch.inf).amax(1))
         return logits
 
     def _attention(self, lengths: Tensor, real: Tensor) -> Attention:
@@ -88,10 +99,14 @@ def learn(
     task, (chart, series) = task.cut(recipe.length, ctx.device), curve
     torch.manual_seed(seed)
     model = Classifier(recipe, task, kind).to(ctx.device)
-    batch_at = shuffled(len(task.training), recipe.batch, seed, ctx.device)
+    stages = [
+        (each, shuffled(len(each), recipe.batch, seed, ctx.device))
+        for each in (*task.easier, task.training)
+    ]
 
     def loss_at(step: int) -> Tensor:
-        samples = task.training[batch_at(step)]
+        learned, batch_at = stages[min(int(step / recipe.steps / EASIER_SHARE), len(task.easier))]
+        samples = learned[batch_at(step)]
         return cross_entropy(model(samples), samples.labels)
 
     job = Job(

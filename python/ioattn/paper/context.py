@@ -33,7 +33,7 @@ class Size(NamedTuple):
     most_tested: int | None
 
 
-FULL = Size(Layers(6, 4, 64, 1024), (1024, 4096, 16384), 4, 4000, 2e-3, 32, None)
+FULL = Size(Layers(6, 4, 64, 1024), (1024, 4096, 16384), 4, 8000, 2e-3, 32, None)
 QUICK = Size(Layers(1, 2, 16, 32), (8, 32, 128), 2, 10, 2e-2, 2, 8)
 
 
@@ -76,7 +76,9 @@ def _show(chart: Chart, series: str, point: Point) -> None:
     chart.put(point.step, series, point.validation)
 
 
-def _job(size: Size, context: int, learned: Tensor, held: Tensor, steps: int, seed: int) -> Job[float]:
+def _job(
+    size: Size, context: int, learned: Tensor, held: Tensor, steps: int, seed: int
+) -> Job[float]:
     torch.manual_seed(seed)
     model = Transformer(size.layers, corpus.BYTE_VALUES, corpus.BYTE_VALUES).to(learned.device)
     # Rotary positions have no weights to learn, which would hold the longer contexts back.

@@ -11,8 +11,8 @@ from ioattn.paper.model import Layers
 from ioattn.paper.tasks import folders
 
 #: A recipe's length is the longest. The others are a quarter and a sixteenth of it.
-FULL = Recipe(Layers(4, 2, 64, 512), length=4096, batch=32, steps=4000)
-QUICK = Recipe(Layers(1, 1, 16, 16), length=128, batch=16, steps=40, learning_rate=1e-2)
+FULL = Recipe(Layers(4, 2, 64, 512), length=4096, batch=32, steps=2500, stem=7)
+QUICK = Recipe(Layers(1, 1, 16, 16), length=128, batch=16, steps=40, learning_rate=1e-2, stem=3)
 QUICK_READ = 64
 
 

@@ -11,18 +11,19 @@ from ioattn.paper.classifier import Recipe
 from ioattn.paper.experiment import OURS, STANDARD, ExperimentContext
 from ioattn.paper.model import Layers
 from ioattn.paper.tasks import folders, listops, pathfinder
-from ioattn.paper.tasks.samples import Samples, Task, generated
+from ioattn.paper.tasks.pathfinder import PATHFINDER_32
+from ioattn.paper.tasks.samples import FIRST_TRAINING_SEED, Samples, Task, generated
 
 #: It is the model of Nystromformer's runs, which the paper follows.
 MODEL, TINY = Layers(2, 2, 32, 128), Layers(1, 1, 16, 16)
 FULL = {
     "listops": Recipe(MODEL, length=2000, batch=32, steps=5000),
-    "pathfinder": Recipe(MODEL, length=1024, batch=256, steps=10000),
-    "text": Recipe(MODEL, length=4096, batch=32, steps=4000),
-    "image": Recipe(MODEL, length=1024, batch=256, steps=5000),
+    "pathfinder": Recipe(MODEL, length=1024, batch=128, steps=16000, stem=7),
+    "text": Recipe(MODEL, length=4096, batch=32, steps=2500),
+    "image": Recipe(MODEL, length=1024, batch=256, steps=3000, learning_rate=4e-3),
 }
 QUICK = {
-    name: Recipe(TINY, length, batch, steps=4, block=16)
+    name: FULL[name]._replace(layers=TINY, length=length, batch=batch, steps=4, block=16)
     for name, length, batch in (
         ("listops", 64, 8),
         ("pathfinder", 1024, 1),
@@ -34,6 +35,7 @@ QUICK = {
 SPLITS = {"listops": (96000, 2000, 2000), "pathfinder": (160000, 20000, 20000)}
 QUICK_SPLIT, QUICK_READ = (32, 2, 4), 8
 IMAGE_SIDE = 32
+EASIER_DASHES = 3, 6, 10  # Without these shorter paths, Pathfinder takes far longer to learn.
 
 
 def run(
@@ -52,7 +54,10 @@ def run(
     # Files are read first, so that a bad one costs no training.
     chosen = {name: sources[name]() for name in sources if name in (tasks or sources)}
     ctx.results.title = f"Accuracy on the Long Range Arena, with {recipes['text'].layers}"
-    ctx.note("ListOps and Pathfinder are regenerated. Block-sparse has the butterfly pattern.")
+    ctx.note(
+        "ListOps and Pathfinder are regenerated, and Pathfinder's training starts on shorter "
+        "paths. Block-sparse has the butterfly pattern."
+    )
     accuracies = ctx.add(Chart("Test accuracy", "task", "%", "bars"))
     times = ctx.add(Chart("Training time", "task", "s", "bars"))
     for name, task in chosen.items():
@@ -72,25 +77,26 @@ def _sources(
 ) -> dict[str, Callable[[], Task]]:
     recipes, most = (QUICK, QUICK_READ) if quick else (FULL, None)
     splits = dict.fromkeys(SPLITS, QUICK_SPLIT) if quick else SPLITS
-    expressions = partial(listops.draw, recipes["listops"].length)
-
-    def pictures(count: int, seed: int) -> Samples:
-        drawn = pathfinder.draw(pathfinder.PATHFINDER_32, count, seed)
-        return Samples.of_images(drawn.pixels, drawn.labels)
-
     sources: dict[str, Callable[[], Task]] = {}
     if imdb:
         length = recipes["text"].length
         sources["text"] = partial(folders.read_documents, "Text", imdb, length, most)
     if cifar:
         sources["image"] = partial(folders.read_images, "Image", cifar, IMAGE_SIDE, most)
-    sources["listops"] = lambda: Task(
-        "ListOps", *generated(expressions, splits["listops"], seed), classes=listops.CLASSES
-    )
-    sources["pathfinder"] = lambda: Task(
-        "Pathfinder",
-        *generated(pictures, splits["pathfinder"], seed),
-        classes=pathfinder.CLASSES,
-        side=IMAGE_SIDE,
-    )
+    sources["listops"] = partial(_listops, recipes["listops"].length, splits["listops"], seed)
+    sources["pathfinder"] = partial(_pathfinder, splits["pathfinder"], seed)
     return sources
+
+
+def _listops(length: int, counts: Sequence[int], seed: int) -> Task:
+    return Task("ListOps", *generated(partial(listops.draw, length), counts, seed), listops.CLASSES)
+
+
+def _pathfinder(counts: Sequence[int], seed: int) -> Task:
+    def draw(dashes: int, count: int, seed: int) -> Samples:
+        drawn = pathfinder.draw(PATHFINDER_32._replace(dashes=dashes), count, seed)
+        return Samples.of_images(drawn.pixels, drawn.labels)
+
+    sets = generated(partial(draw, PATHFINDER_32.dashes), counts, seed)
+    easier = [draw(dashes, counts[0] // 2, FIRST_TRAINING_SEED + seed) for dashes in EASIER_DASHES]
+    return Task("Pathfinder", *sets, pathfinder.CLASSES, IMAGE_SIDE, easier=easier)

@@ -76,13 +76,11 @@ class Transformer(nn.Module):
         self, tokens: Tensor, attend: Attention, rotary: Rotary | None = None, read: int | slice = 0
     ) -> Tensor:
         """Returns the logits at the positions `read`."""
-        logits: Tensor = self.head(self.encode(self.embed(tokens), attend, rotary)[:, read])
-        return logits
-
-    def encode(self, x: Tensor, attend: Attention, rotary: Rotary | None) -> Tensor:
+        x = self.embed(tokens)
         for layer in self.layers:
             x = layer(x, attend, rotary)
-        return x
+        logits: Tensor = self.head(x[:, read])
+        return logits
 
 
 def compile_around_attention(model: nn.Module) -> None:

@@ -43,6 +43,7 @@ class Task:
     classes: Sequence[str]  #: A label indexes these names.
     side: int | None = None  #: The tokens are the rows of a square image of this side.
     repeated: int = 0  #: So many test samples equal a training one.
+    easier: Sequence[Samples] = ()  #: Training starts on these, in turn.
 
     def cut(self, length: int, device: torch.device) -> "Task":
         return replace(
@@ -50,11 +51,12 @@ class Task:
             training=self.training.cut(length, device),
             validation=self.validation.cut(length, device),
             test=self.test.cut(length, device),
+            easier=[each.cut(length, device) for each in self.easier],
         )
 
     @property
     def tensors(self) -> list[Tensor]:
-        sets = self.training, self.validation, self.test
+        sets = *self.easier, self.training, self.validation, self.test
         return [x for each in sets for x in (each.tokens, each.lengths, each.labels)]
 
     def describe(self) -> str:
