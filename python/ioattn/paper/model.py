@@ -89,4 +89,4 @@ def compile_around_attention(model: nn.Module) -> None:
     torch.compiler.reset()  # Earlier models' shapes would count towards its limit on recompiling.
     for module in model.modules():
         if isinstance(module, BeforeAttention | AfterAttention):
-            module.compile(dynamic=False, fullgraph=True)
+            module.compile(dynamic=False)

@@ -42,7 +42,7 @@ class Task:
     test: Samples
     classes: Sequence[str]  #: A label indexes these names.
     side: int | None = None  #: The tokens are the rows of a square image of this side.
-    repeated: int = 0  #: So many test samples equal a training one.
+    repeated: int | None = None  #: So many test samples equal a training one, if they were counted.
     easier: Sequence[Samples] = ()  #: Training starts on these, in turn.
 
     def cut(self, length: int, device: torch.device) -> "Task":
@@ -64,10 +64,12 @@ class Task:
         names = ", ".join(map(repr, self.classes[:NAMED])) + " and more" * (
             len(self.classes) > NAMED
         )
+        repeats = (
+            "" if self.repeated is None else f", of which {self.repeated} equal a training one"
+        )
         return (
-            f"{self.name} has {len(self.training)} training and {len(self.test)} test samples, of "
-            f"which {self.repeated} equal a training one. The classes are {names}, and the "
-            f"commonest has {share:.1%}."
+            f"{self.name} has {len(self.training)} training and {len(self.test)} test samples"
+            f"{repeats}. The classes are {names}, and the commonest has {share:.1%}."
         )
 
 
