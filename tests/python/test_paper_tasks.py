@@ -179,12 +179,13 @@ def test_images_turn_grey_and_bad_ones_are_named(tmp_path):
 def test_packages_are_held_out_whole_and_copies_once(tmp_path, root):
     files = {f"{root}p{p}/sub/{n}.py": f"p{p:02}.{n} " * 20 for p in range(40) for n in range(3)}
     files |= {f"{root}q/vendored{p}.py": f"p{p:02}.0 " * 20 for p in range(40)}
+    files |= {f"{root}q/_vendor/{p}.py": f"p{p:02}.0 " * 21 for p in range(40)}
     files |= {"bin/x.py": "", f"{root}p0/old.py": b"\xe9", f"{root}p0/x.so": "binary"}
     split = packages.split(write_files(tmp_path, files), ["py"], 10)
     learned, held = ({word[:3] for word in part.split()} for part in split[:2])
     assert (len(learned), len(held), learned & held) == (36, 4, set())
     assert len(split.learned) + len(split.held) == 40 * 3 * 120
-    assert "40 are left out as copies" in split.notes[0]
+    assert "80 are left out as copies" in split.notes[0]
     assert "old.py" in split.notes[1]
 
 

@@ -39,6 +39,13 @@ def test_standard_attention_and_ioattn_are_one_model_that_ignores_padding(device
     assert not torch.allclose(logits["block-sparse"], logits["ioattn"], atol=1e-4)
 
 
+def test_the_sparse_classifier_adds_only_neighbours_to_the_butterfly():
+    layout = classifier.butterfly_and_neighbours(1000, 128, CPU).layout
+    assert layout[3].nonzero().flatten().tolist() == [1, 2, 3, 4, 7]
+    assert layout.diagonal(1).all()
+    assert torch.equal(layout, layout.T)
+
+
 def test_an_empty_document_has_finite_logits_and_gradients():
     samples = Samples(torch.zeros(2, 8, dtype=torch.uint8), torch.tensor([0, 8]), torch.arange(2))
     recipe = classifier.Recipe(Layers(1, 1, 8, 8), 8, 2, 1, stem=3)
@@ -83,10 +90,12 @@ def test_a_compiled_layer_is_the_same_and_calls_its_attention_uncompiled():
     assert_close(*(torch.autograd.grad(output.sum(), x) for output in outputs))
 
 
-@pytest.mark.parametrize(("reaches", "span"), [([0, 0], 8), ([1, 0], 24), ([1, 1], 40), ([7], 64)])
-def test_how_far_a_pixel_sees(reaches, span):
+@pytest.mark.parametrize(
+    ("depth", "reach", "span"), [(2, 0, 8), (1, 1, 24), (2, 1, 40), (1, 7, 64)]
+)
+def test_how_far_a_pixel_sees(depth, reach, span):
     pixels = torch.rand(1, 64, 64, requires_grad=True)
-    _, of_pixels = path_model.PixelTransformer(Layers(0, 1, 8, 8), reaches)(pixels)
+    _, of_pixels = path_model.PixelTransformer(Layers(depth, 1, 8, 8), reach)(pixels)
     numbers = path_model.in_patches(torch.arange(64 * 64).view(1, 64, 64))
     of_pixels[numbers == 28 * 64 + 35].sum().backward()
     side = min(span + path_model.STEM - 1, 64)
@@ -141,6 +150,14 @@ def test_an_interrupted_run_goes_on_to_the_same_bits(documents, tmp_path):
     assert Results.load(path).charts == whole.charts
     assert_close(finished_weights(tmp_path), weights, rtol=0, atol=0)
     assert Results.load(path.with_suffix(".previous.json")) == whole
+
+
+def test_no_run_displaces_an_earlier_ones_results(documents, tmp_path):
+    for seed in range(4):
+        documents("--seed", seed, "--steps", 1)
+    for seed, suffix in enumerate([".1", ".2", ".previous", ""]):
+        command = Results.load(tmp_path / f"documents-quick{suffix}.json").command
+        assert f"--seed {seed}" in command
 
 
 def test_other_settings_or_data_leave_a_checkpoint_alone(documents, tmp_path):

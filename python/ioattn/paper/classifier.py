@@ -19,8 +19,6 @@ from ioattn.paper.model import Layer, Layers
 from ioattn.paper.tasks.samples import Samples, Task
 from ioattn.paper.training import Job, Trained, shuffled, train
 
-DROPOUT = 0.1
-EASIER_SHARE = 0.15  # Each of a task's easier sets takes this share of the steps.
 VALIDATED = 2048  # The learning curve uses at most this many samples.
 
 
@@ -31,7 +29,16 @@ class Recipe(NamedTuple):
     steps: int
     learning_rate: float = 1e-3
     stem: int = 1  #: A token is embedded from so many around it, along each axis.
-    block: int = 128  #: The butterfly pattern has blocks of this size.
+    block: int = 128  #: The block mask has blocks of this size.
+    dropout: float = 0.1
+    easier_share: float = 0.15  #: Each of a task's easier sets takes this share of the steps.
+
+
+def butterfly_and_neighbours(length: int, block: int, device: torch.device) -> ioattn.BlockMask:
+    """In a butterfly alone, the two middle blocks are more hops apart than a model has layers."""
+    butterfly = ioattn.BlockMask.butterfly(length, block, device=device)
+    neighbours = ioattn.BlockMask.sliding_window(length, block, window=1, device=device)
+    return ioattn.BlockMask(butterfly.layout | neighbours.layout, block)
 
 
 class Classifier(nn.Module):
@@ -49,7 +56,7 @@ class Classifier(nn.Module):
         else:
             self.embed = GreyEmbedding(size.width, recipe.stem, task.side)
             self.rotary = positions.across_image(self.places, task.side, size.dim)
-        self.learned = nn.Parameter(torch.zeros(len(self.places), size.width))
+        self.position_table = nn.Parameter(torch.zeros(len(self.places), size.width))
         self.layers = nn.ModuleList(Layer(size) for _ in range(size.depth))
         self.head = nn.Sequential(
             nn.LayerNorm(size.width),
@@ -57,15 +64,15 @@ class Classifier(nn.Module):
             nn.GELU(),
             nn.Linear(size.hidden, len(task.classes)),
         )
-        self.kind, self.mask = kind, None
+        self.kind, self.dropout, self.mask = kind, recipe.dropout, None
         if kind == SPARSE:
-            self.mask = ioattn.BlockMask.butterfly(len(self.places), recipe.block, device=device)
+            self.mask = butterfly_and_neighbours(len(self.places), recipe.block, device)
 
     def forward(self, samples: Samples) -> Tensor:
         lengths = samples.lengths.clamp(min=1)  # An empty document needs a maximum too.
         real = self.places < lengths[:, None]
-        attend = partial(self._attention(lengths, real), dropout_p=DROPOUT * self.training)
-        x = self.embed(samples.tokens) + self.learned
+        attend = partial(self._attention(lengths, real), dropout_p=self.dropout * self.training)
+        x = self.embed(samples.tokens) + self.position_table
         for layer in self.layers:
             x = layer(x, attend, self.rotary)
         logits: Tensor = self.head(x.where(real[:, :, None], -torch.inf).amax(1))
@@ -105,8 +112,9 @@ def learn(
     ]
 
     def loss_at(step: int) -> Tensor:
-        learned, batch_at = stages[min(int(step / recipe.steps / EASIER_SHARE), len(task.easier))]
-        samples = learned[batch_at(step)]
+        stage = min(int(step / recipe.steps / recipe.easier_share), len(task.easier))
+        training, batch_at = stages[stage]
+        samples = training[batch_at(step)]
         return cross_entropy(model(samples), samples.labels)
 
     job = Job(

@@ -20,7 +20,6 @@ from ioattn.paper.tasks import corpus, packages
 from ioattn.paper.training import Job, Point, shuffled, train
 
 SEEDS = 0, 1
-ROTARY_BASE = 500_000  # Some channels then barely turn over the longest context.
 
 
 class Size(NamedTuple):
@@ -31,6 +30,7 @@ class Size(NamedTuple):
     learning_rate: float
     validated: int  #: The learning curve uses this many such sequences.
     most_tested: int | None
+    rotary_base: int = 500_000  #: Some channels then barely turn over the longest context.
 
 
 FULL = Size(Layers(6, 4, 64, 1024), (1024, 4096, 16384), 4, 8000, 2e-3, 32, None)
@@ -82,7 +82,7 @@ def _job(
     torch.manual_seed(seed)
     model = Transformer(size.layers, corpus.BYTE_VALUES, corpus.BYTE_VALUES).to(learned.device)
     # Rotary positions have no weights to learn, which would hold the longer contexts back.
-    rotary = positions.along_sequence(context, size.layers.dim, learned.device, ROTARY_BASE)
+    rotary = positions.along_sequence(context, size.layers.dim, learned.device, size.rotary_base)
     attend = partial(ioattn.attention, causal=True)
     batch_at = shuffled(len(learned), size.batch, seed, learned.device)
 

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
@@ -56,10 +57,18 @@ class ExperimentContext:
         if not self.results.filled_charts:
             return False
         if not self.saved and self.path.exists() and not self._is_carried_on():
-            self.path.replace(self.path.with_suffix(".previous.json"))
+            self._move_aside()
         self.results.save(self.path)
         self.saved = True
         return True
+
+    def _move_aside(self) -> None:
+        """The run before last takes the first free number, since it may have cost hours."""
+        previous = self.path.with_suffix(".previous.json")
+        if previous.exists():
+            numbered = (self.path.with_suffix(f".{number}.json") for number in count(1))
+            previous.replace(next(path for path in numbered if not path.exists()))
+        self.path.replace(previous)
 
     def _is_carried_on(self) -> bool:
         """Whether the saved results are the start of these, which must not displace older ones."""

@@ -14,7 +14,7 @@ from ioattn.paper.tasks import folders, listops, pathfinder
 from ioattn.paper.tasks.pathfinder import PATHFINDER_32
 from ioattn.paper.tasks.samples import FIRST_TRAINING_SEED, Samples, Task, generated
 
-#: It is the model of Nystromformer's runs, which the paper follows.
+#: It has the size of Nystromformer's model, which the paper follows.
 MODEL, TINY = Layers(2, 2, 32, 128), Layers(1, 1, 16, 16)
 FULL = {
     "listops": Recipe(MODEL, length=2000, batch=32, steps=5000),
@@ -36,6 +36,14 @@ SPLITS = {"listops": (96000, 2000, 2000), "pathfinder": (160000, 20000, 20000)}
 QUICK_SPLIT, QUICK_READ = (32, 2, 4), 8
 IMAGE_SIDE = 32
 EASIER_DASHES = 3, 6, 10  # Without these shorter paths, Pathfinder takes far longer to learn.
+NOTES = (
+    "The model has rotary and learned positions, and max pooling. Block-sparse has the butterfly "
+    "pattern, and each block also sees its neighbours.",
+    "ListOps and Pathfinder are regenerated. Pathfinder's training starts on shorter paths, and "
+    "embeds each pixel from those around it.",
+    "ioattn skips padded keys, which standard attention computes. The host may set the pace of "
+    "steps this small; `ioattn paper lra` times larger ones, without padding.",
+)
 
 
 def run(
@@ -54,10 +62,8 @@ def run(
     # Files are read first, so that a bad one costs no training.
     chosen = {name: sources[name]() for name in sources if name in (tasks or sources)}
     ctx.results.title = f"Accuracy on the Long Range Arena, with {recipes['text'].layers}"
-    ctx.note(
-        "ListOps and Pathfinder are regenerated, and Pathfinder's training starts on shorter "
-        "paths. Block-sparse has the butterfly pattern."
-    )
+    for note in NOTES:
+        ctx.note(note)
     accuracies = ctx.add(Chart("Test accuracy", "task", "%", "bars"))
     times = ctx.add(Chart("Training time", "task", "s", "bars"))
     for name, task in chosen.items():

@@ -1,6 +1,5 @@
 """This transformer has a token for each pixel, which attends to the patches around its own."""
 
-from collections.abc import Sequence
 from functools import cache, partial
 
 import torch
@@ -18,20 +17,20 @@ WITNESSES = 16  # The answer is the mean of the pixels that are surest of a conn
 
 
 class PixelTransformer(nn.Module):
-    def __init__(self, size: Layers, reaches: Sequence[int]) -> None:
-        """Each layer sees so many patches in every direction."""
+    def __init__(self, size: Layers, reach: int) -> None:
+        """Each layer sees `reach` patches in every direction."""
         super().__init__()
-        self.dim, self.reaches = size.dim, reaches
+        self.dim, self.reach = size.dim, reach
         self.stem = nn.Conv2d(1, size.width, STEM, padding=STEM // 2)
-        self.layers = nn.ModuleList(Layer(size) for _ in reaches)
+        self.layers = nn.ModuleList(Layer(size) for _ in range(size.depth))
         self.head = nn.Sequential(nn.LayerNorm(size.width), nn.Linear(size.width, 1 + MARKS))
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Gives each image's logit, and each token's logits of the number of discs on its path."""
         side, device = pixels.shape[1], pixels.device
         x = in_patches(self.stem(pixels[:, None] / 255).movedim(1, 3)).float()
-        for layer, reach in zip(self.layers, self.reaches, strict=True):
-            x = layer(x, _attention(side, reach, device), _rotary(side, self.dim, device))
+        for layer in self.layers:
+            x = layer(x, _attention(side, self.reach, device), _rotary(side, self.dim, device))
         logits = self.head(x).float()
         return logits[:, :, 0].topk(WITNESSES).values.mean(1), logits[:, :, 1:]
 

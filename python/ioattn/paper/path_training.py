@@ -34,7 +34,7 @@ class Stage(NamedTuple):
 class Recipe(NamedTuple):
     name: str
     layers: Layers
-    reaches: Sequence[int]  #: Each layer sees this many patches in every direction.
+    reach: int  #: Each layer sees this many patches in every direction.
     stages: Sequence[Stage]  #: The last one's style is that of the test.
     steps: int
     learning_rate: float = 1e-3
@@ -47,15 +47,13 @@ class Recipe(NamedTuple):
         first, last = (
             stage._replace(batch=1, share=0.5) for stage in (self.stages[0], self.stages[-1])
         )
-        return Recipe(self.name, Layers(1, 1, 8, 8), [1], [first, last], 2, 1e-3, 1, 2, 2, 2)
+        return Recipe(self.name, Layers(1, 1, 8, 8), 1, [first, last], 2, 1e-3, 1, 2, 2, 2)
 
 
 def run(ctx: ExperimentContext, recipe: Recipe, steps: int | None, seed: int | None) -> None:
     recipe = recipe.quick() if ctx.quick else recipe
     recipe = recipe._replace(steps=steps or recipe.steps)
-    near_sighted = recipe._replace(
-        reaches=[0] * len(recipe.reaches), steps=math.ceil(CONTROL_SHARE * recipe.steps)
-    )
+    near_sighted = recipe._replace(reach=0, steps=math.ceil(CONTROL_SHARE * recipe.steps))
     _describe(ctx, recipe)
     style = recipe.stages[-1].style
     held = (
@@ -90,7 +88,7 @@ def run(ctx: ExperimentContext, recipe: Recipe, steps: int | None, seed: int | N
 
 
 def _describe(ctx: ExperimentContext, recipe: Recipe) -> None:
-    side = recipe.stages[-1].style.side
+    side, seen = recipe.stages[-1].style.side, (2 * recipe.reach + 1) * PATCH
     ctx.results.title = f"{recipe.name}, regenerated, with {side**2} tokens and {recipe.layers}"
     ctx.note(
         f"Chance is 50%, with a standard error of {50 / math.sqrt(recipe.tested):.1f}% on "
@@ -98,12 +96,11 @@ def _describe(ctx: ExperimentContext, recipe: Recipe) -> None:
     )
     ctx.note(
         f"Each pixel is a token, embedded from the {STEM} by {STEM} around it, with 2-D rotary "
-        f"positions. In patches of {PATCH} pixels, the layers reach this far: "
-        f"{', '.join(map(str, recipe.reaches))}."
+        f"positions. Each layer shows it the {seen} by {seen} pixels around its patch."
     )
     ctx.note(
-        "Training draws fresh images of growing difficulty, and also learns how many discs lie on "
-        "each pixel's path. The paper had neither, so the figures are not like for like."
+        "Training draws fresh images of growing size and difficulty, and also learns how many "
+        "discs lie on each pixel's path. So the figures and the paper's are not like for like."
     )
 
 
@@ -134,7 +131,7 @@ def _measures(
 def _pixel_job(name: str, recipe: Recipe, held: Sequence[Pictures], seed: int) -> Job[Tensor]:
     device, stages = held[0].labels.device, recipe.stages
     torch.manual_seed(seed)
-    model = PixelTransformer(recipe.layers, recipe.reaches).to(device)
+    model = PixelTransformer(recipe.layers, recipe.reach).to(device)
     ends = list(accumulate(stage.share for stage in stages[:-1]))
     most = max(stage.batch for stage in stages)
 

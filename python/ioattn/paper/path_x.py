@@ -10,7 +10,7 @@ SMALL = PATH_X._replace(side=64, start_distance=10, distractors=2, distractor_da
 RECIPE = Recipe(
     "Path-X",
     Layers(12, 2, 64, 256),
-    reaches=[2] * 12,
+    reach=2,
     stages=[
         Stage(SMALL._replace(dashes=3), 64, 0.1),
         Stage(SMALL._replace(dashes=5), 64, 0.2),

@@ -158,8 +158,13 @@ class _Run(Generic[T]):
         return self.curve[-1]
 
     def evaluate(self, measure: Callable[[], Figure]) -> Figure:
+        """It runs uncompiled, since each size of batch would need a compile of its own."""
         self.job.model.eval()
-        with torch.no_grad(), mixed_precision(self.device):
+        with (
+            torch.no_grad(),
+            mixed_precision(self.device),
+            torch.compiler.set_stance("force_eager"),
+        ):
             figure = measure()
         self.job.model.train()
         return figure

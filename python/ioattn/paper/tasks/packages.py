@@ -10,6 +10,7 @@ from ioattn.bench.errors import UsageError
 from ioattn.paper.tasks import corpus
 
 SUFFIXES = ".py", ".txt", ".md"
+VENDORED = "_vendor"  # Python packages keep edited copies of others there.
 MOST_HELD_OUT = 2**23  # More bytes than these would only lengthen the test.
 
 Parts = tuple[str, ...]  #: They are those of a path within the folder.
@@ -53,10 +54,13 @@ def _read(folder: Path, suffixes: Collection[str]) -> tuple[dict[Parts, bytes], 
     places: dict[bytes, Parts] = {}
     unreadable: dict[str, UsageError] = {}
     for file in tqdm(files, "reading", unit="file", leave=False):
+        parts = file.relative_to(folder).parts
+        if VENDORED in parts:
+            continue
         try:
-            places.setdefault(corpus.read_text(file).encode(), file.relative_to(folder).parts)
+            places.setdefault(corpus.read_text(file).encode(), parts)
         except UsageError as error:
-            unreadable[str(file.relative_to(folder))] = error
+            unreadable[str(Path(*parts))] = error
     if 2 * len(unreadable) > len(files):
         raise next(iter(unreadable.values()))
     copies = len(files) - len(places) - len(unreadable)
