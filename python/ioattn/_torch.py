@@ -134,8 +134,8 @@ def _under_func_derivative() -> bool:
 
 @constant_result
 def exporting() -> bool:
-    """In PyTorch 2.11, torch.compile takes torch.compiler.is_exporting() for True."""
-    return torch.compiler._is_exporting_flag
+    """In PyTorch 2.11, torch.compile takes is_exporting() for True where it traces that call."""
+    return torch.compiler.is_exporting()
 
 
 def is_stand_in(tensor: Tensor) -> bool:

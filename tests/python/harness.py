@@ -29,6 +29,7 @@ TILE_DIMS = [(64, 64), (128, 128), (256, 256), (192, 128)]
 each_tile = pytest.mark.parametrize(
     ("dim", "v_dim"), [*TILE_DIMS, pytest.param(512, 512, marks=pytest.mark.gpu)]
 )
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="needs TorchScript")
 
 
 class Shape(NamedTuple):

@@ -18,6 +18,7 @@ from harness import (
     Shape,
     attend,
     each_tile,
+    needs_torchscript,
     poisoned_memory,
     random_inputs,
     random_mask,
@@ -263,6 +264,7 @@ def test_a_pattern_that_hides_nothing_takes_the_dense_kernels_if_it_fits(device)
         ioattn.attention(q[:, :100], k, v, block_mask=full)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore")
 def test_a_traced_program_keeps_a_pattern_that_hides_nothing():
     mask, q = BlockMask.butterfly(128, 64), torch.randn(1, 256, 2, 16)

@@ -200,7 +200,7 @@ def assert_runs_in_a_green_context():
             assert_identical(run(inputs._replace(q=q.copy_(inputs.q)), **OPTIONS), answer)
 
     torch.cuda.synchronize()
-    context = torch.cuda.GreenContext.create(16, 0)
+    context = torch.cuda.GreenContext.create(num_sms=16, device_id=0)
     with torch.cuda.stream(context.Stream()):
         assert_in_order()
     context.set_context()
@@ -214,6 +214,8 @@ def assert_runs_in_a_green_context():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.green_contexts.SUPPORTED, reason="needs green contexts")
+@pytest.mark.skipif(
+    not getattr(torch.cuda.green_contexts, "SUPPORTED", True), reason="needs green contexts"
+)
 def test_green_context():
     run_python("-c", "from test_concurrency import *; assert_runs_in_a_green_context()")

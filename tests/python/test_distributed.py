@@ -365,6 +365,7 @@ def test_own_back_end_with_one_rank(ranks, device):
     backend, shape = ("nccl", LONG) if device == "cuda" else ("gloo", SMALL)
     inputs = random_inputs(shape, "cpu")
     (replies,) = ranks.run(1, alone_in_a_new_group, backend, device, inputs)
+    ranks.stop()  # PyTorch names groups by a count, in which that rank is now ahead.
     for reply in replies:
         assert_accurate(results_with(*reply), inputs, causal=True)
 

@@ -55,7 +55,8 @@ def test_signature_is_pytorchs(name):
         parameters = inspect.signature(getattr(module, name)).parameters.values()
         return [(p.name, p.kind, p.default) for p in parameters]
 
-    assert described(ioattn) == described(theirs)
+    expected = described(theirs)  # Later releases have more parameters.
+    assert described(ioattn)[: len(expected)] == expected
 
 
 @pytest.mark.parametrize("score_mod", [None, alibi, softcap])
@@ -124,6 +125,18 @@ def test_blocks_are_pytorchs(device, block_size, seed):
     for field, their_field in zip(ours.as_tuple(), expected.as_tuple(), strict=True):
         assert torch.equal(field, their_field) if torch.is_tensor(field) else field == their_field
     assert_agrees(*heads_first(SHAPE, device), None, mask_mod, expected)
+
+
+def test_without_full_blocks_a_new_function_runs_in_all(device):
+    def every_other(b, h, i, j):
+        return (j <= i) & (j % 2 == 0)
+
+    mask = ioattn.create_block_mask(
+        lambda b, h, i, j: j <= i, None, None, 200, 270, device, 64, separate_full_blocks=False
+    )
+    mask.mask_mod = every_other
+    assert_agrees(*heads_first(SHAPE, device), None, every_other, mask)
+    assert not mask.full_kv_num_blocks.any()
 
 
 @pytest.mark.parametrize("size", [64, 32])

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import ioattn
-from harness import run_python
+from harness import needs_torchscript, run_python
 from patch_harness import check_model, patched
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors", "ignore:enable_nested_tensor")
@@ -159,6 +159,7 @@ def test_compiled_before_during_and_after(device, x, training):
     assert (patch.served, patch.unserved) == (1, 0)
 
 
+@needs_torchscript
 def test_torchscript_compiles_pytorchs_own_functions(device, x):
     layer = encoder(device).layers[0].eval()
     with ioattn.patch(), pytest.warns(DeprecationWarning, match="torch.jit"):

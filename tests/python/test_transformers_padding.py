@@ -8,6 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import ioattn
+from harness import needs_torchscript
 from test_transformers import WINDOW, build, eager_logits, tokens
 from transformers_harness import (
     ROUNDING,
@@ -172,7 +173,9 @@ def test_reduced_mask_still_broadcasts_and_moves():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("rows", [slice(None), slice(1, None)], ids=["batch", "row"])
-@pytest.mark.parametrize("tool", ["compile", "export", "jit", "vmap"])
+@pytest.mark.parametrize(
+    "tool", ["compile", "export", pytest.param("jit", marks=needs_torchscript), "vmap"]
+)
 def test_trace_of_an_unpadded_batch_serves_a_padded_one(tool, rows):
     ones, left = (batch_of(kind, rows=rows)["attention_mask"] for kind in ("none", "left"))
     q, config = torch.randn(len(ones), 2, 5, 16), build("llama").config

@@ -82,6 +82,9 @@ def create_block_mask(
     device: Device = None,
     BLOCK_SIZE: int | tuple[int, int] = 128,
     _compile: bool = False,
+    separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: bool = True,
 ) -> BlockMask:
     """torch.nn.attention.flex_attention.create_block_mask, without evaluating every position.
 
@@ -93,7 +96,8 @@ def create_block_mask(
         H: The same for the query's heads.
         device: By default the current accelerator, or else the CPU.
         BLOCK_SIZE: One size, or a (query, key) pair. Multiples of 64 are the fastest.
-        _compile: It has no effect.
+        separate_full_blocks: If False, no block is full, and `mask_mod` runs in all that show.
+        _compile, compute_dq_write_order, dq_kv_order: They have no effect.
     """
     from ioattn.compat._flex.block_mask import ClassifiedBlockMask
 
@@ -111,6 +115,8 @@ def create_block_mask(
     traced = parse(like, {"mask_mod": mask_mod})
     options = traced | {"query_block": block_size[0], "key_block": block_size[1]}
     some, every = classify_blocks(like, (batch, heads, *lengths), options)
+    if not separate_full_blocks:
+        every = torch.zeros_like(every)
     return ClassifiedBlockMask(some, every, lengths, block_size, mask_mod, traced)
 
 

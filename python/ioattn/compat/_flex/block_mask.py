@@ -25,6 +25,9 @@ _LISTS = tuple(
 class ClassifiedBlockMask(BlockMask):
     """A BlockMask that makes its lists only when they are read. ioattn's kernels need none."""
 
+    # Later releases of PyTorch have these fields for their deterministic backward pass.
+    dq_write_order = dq_write_order_full = dq_kv_order = dq_kv_order_spt = None
+
     def __init__(
         self,
         some: Tensor,

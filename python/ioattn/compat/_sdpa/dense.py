@@ -11,7 +11,7 @@ from ioattn._native._core import MAX_HEAD_DIM
 from ioattn._ops.arguments import autocast_dtype, plain_inputs
 from ioattn._ops.eager import attend
 from ioattn._ops.options import Keywords, parse
-from ioattn._torch import jit_tracing
+from ioattn._torch import exporting, jit_tracing
 
 
 def attend_dense(
@@ -56,7 +56,7 @@ def _autocast_mask(mask: Tensor) -> Tensor:
 def _unexpanded(mask: Tensor) -> Tensor:
     """Undoes the caller's `expand`, lest a copy of the mask be that large."""
     # A recorded program may be run on other strides.
-    if mask.requires_grad or torch.compiler.is_exporting() or jit_tracing():
+    if mask.requires_grad or exporting() or jit_tracing():
         return mask
     return mask[tuple(slice(1) if stride == 0 else slice(None) for stride in mask.stride())]
 
