@@ -13,10 +13,10 @@ from ioattn.bench.chart import Chart
 from ioattn.bench.results import Results
 from ioattn.bench.training import Trainer
 from ioattn.cli import report
-from ioattn.paper import classifier, path_model, positions, training
+from ioattn.paper import classifier, path_model, path_training, positions, training
 from ioattn.paper.experiment import ExperimentContext
 from ioattn.paper.model import Layer, Layers, compile_around_attention
-from ioattn.paper.tasks import listops
+from ioattn.paper.tasks import listops, pathfinder
 from ioattn.paper.tasks.samples import Samples, Task
 from paper_harness import write_reviews
 
@@ -100,6 +100,12 @@ def test_how_far_a_pixel_sees(depth, reach, span):
     of_pixels[numbers == 28 * 64 + 35].sum().backward()
     side = min(span + path_model.STEM - 1, 64)
     assert pixels.grad.count_nonzero() == side**2
+
+
+def test_the_discs_control_does_not_know_which_is_at_a_start():
+    pictures = pathfinder.draw(pathfinder.PATHFINDER_32, 64, seed=0)
+    swapped = pictures._replace(markers=pictures.markers.flip(1))
+    assert torch.equal(*map(path_training._marker_places, (pictures, swapped)))
 
 
 def test_each_pass_has_every_sample_once_in_its_own_order():

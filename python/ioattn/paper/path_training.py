@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
 from ioattn.bench.chart import Chart
 from ioattn.paper.experiment import ExperimentContext
@@ -18,11 +19,12 @@ from ioattn.paper.path_model import PATCH, STEM, PixelTransformer, in_patches
 from ioattn.paper.tasks import pathfinder
 from ioattn.paper.tasks.pathfinder import Pictures, Style
 from ioattn.paper.tasks.samples import FIRST_TRAINING_SEED, TEST_SEED, VALIDATION_SEED
-from ioattn.paper.training import Job, Point, train
+from ioattn.paper.training import Job, Point, shuffled, train
 
 MODEL, NEAR_SIGHTED, MARKERS = "ioattn", "own patch alone", "discs' places alone"
 LIT = 64  # The loss for each pixel counts those that are at least this bright.
 CONTROL_SHARE = 0.25  # The near-sighted control takes this share of the model's steps.
+MARKER_BATCH = 512
 
 
 class Stage(NamedTuple):
@@ -40,8 +42,8 @@ class Recipe(NamedTuple):
     learning_rate: float = 1e-3
     validated: int = 512
     tested: int = 8192
-    marker_steps: int = 400
-    marker_batch: int = 128
+    marker_images: int = 51200  #: The control that sees the discs' places learns from so many.
+    marker_steps: int = 10000
 
     def quick(self) -> "Recipe":
         first, last = (
@@ -149,24 +151,34 @@ def _pixel_job(name: str, recipe: Recipe, held: Sequence[Pictures], seed: int) -
 
 
 def _marker_job(recipe: Recipe, held: Sequence[Pictures], seed: int) -> Job[Tensor]:
-    device, style, batch = held[0].labels.device, recipe.stages[-1].style, recipe.marker_batch
+    device, style, count = held[0].labels.device, recipe.stages[-1].style, recipe.marker_images
     torch.manual_seed(seed)
     model = nn.Sequential(
-        nn.Linear(5, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 1)
+        nn.Linear(5, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 1), nn.Flatten(0)
     )
     model.to(device)
-
-    def logits_of(pictures: Pictures) -> Tensor:
-        # An image does not show which disc is at a start, so they come in the order of the pixels.
-        order = (pictures.markers[:, :, 0] * style.side + pictures.markers[:, :, 1]).argsort()
-        places = 4 * pictures.markers.take_along_dim(order[:, :, None], 1) / style.side - 2
-        distance = 4 * pictures.distances[:, None] / style.side
-        logits: Tensor = model(torch.cat([places.flatten(1), distance], 1))
-        return logits[:, 0].float()
+    places, labels = [], []
+    for first in tqdm(range(0, count, MARKER_BATCH), "drawing", unit="batch", leave=False):
+        drawn = pathfinder.draw(
+            style, min(MARKER_BATCH, count - first), FIRST_TRAINING_SEED + seed, first
+        )
+        places.append(_marker_places(drawn))
+        labels.append(drawn.labels)
+    inputs, targets = (torch.cat(x).to(device, torch.float32) for x in (places, labels))
+    batch_at = shuffled(count, MARKER_BATCH, seed, device)
 
     def loss_at(step: int) -> Tensor:
-        pictures = _drawn(style, batch, FIRST_TRAINING_SEED + seed, step * batch, device)
-        return binary_cross_entropy_with_logits(logits_of(pictures), pictures.labels.float())
+        batch = batch_at(step)
+        return binary_cross_entropy_with_logits(model(inputs[batch]), targets[batch])
 
-    validate, test = _measures(logits_of, held, recipe.tested)
+    validate, test = _measures(lambda x: model(_marker_places(x)), held, recipe.tested)
     return Job(MARKERS, model, recipe.marker_steps, 1e-2, seed, loss_at, validate, test, [recipe])
+
+
+def _marker_places(pictures: Pictures) -> Tensor:
+    """Gives the discs' coordinates and distance. An image does not show which disc is at a start,
+    so they come in the order of the pixels."""
+    side, markers = pictures.pixels.shape[1], pictures.markers
+    order = (markers[:, :, 0] * side + markers[:, :, 1]).argsort()
+    centred = markers.take_along_dim(order[:, :, None], 1).flatten(1) - side / 2
+    return 4 / side * torch.cat([centred, pictures.distances[:, None]], 1)
