@@ -248,6 +248,7 @@ def test_suites_after_a_device_fault_run_in_a_new_process(bench, tmp_path, monke
     ("flags", "message"),
     [
         (["--peers", "cudnn"], "no peer 'cudnn' on cpu; choose from sdpa, unfused"),
+        (["--dims", "1000"], "--dims: '1000' is more than 512"),
         (["--dims", "0"], "--dims: '0' is not an integer of at least 1"),
         (["--lengths", "4k"], "--lengths: '4k' is not an integer"),
         (["--passes", "sideways"], "--passes: invalid choice"),

@@ -57,6 +57,7 @@ def test_an_error_names_the_operation_and_the_line(function, complaint):
         ({"score_mod": 3}, "score_mod is of type int"),
         ({"score_mod": lambda *_: None}, "score_mod returns None"),
         ({"score_mod": lambda s, b, h, i, j: TABLE[h]}, "score_mod returns 4 values"),
+        ({"score_mod": lambda s, b, h, i, j: i >= j}, "returns a boolean.* use mask_mod"),
         ({"mask_mod": lambda b, h, i, j: i / 2}, "mask_mod returns a floating-point value"),
     ],
 )

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import ioattn
-from ioattn.bench import peers
+from ioattn.bench import machine, peers, plot
+from ioattn.bench.chart import Chart
 from ioattn.bench.errors import UsageError
 from ioattn.bench.measure import bind_pass, peak_bytes
 from ioattn.paper import baselines, probes, profiler
@@ -71,6 +72,18 @@ def test_text_from_windows_is_the_same_text(tmp_path):
     (tmp_path / "text").write_bytes("\ufeffGenèse\r\n1\r\n".encode())
     tokens = corpus.as_bytes(corpus.read_text(tmp_path / "text").encode())
     assert bytes(tokens.tolist()) == "Genèse\n1\n".encode()
+
+
+@pytest.mark.parametrize("figures", [(0.3, 0.4), (2, 9), (3, 60), (1, 5000)])
+def test_a_logarithmic_axis_can_be_read(figures):
+    results = machine.begin_run(CPU, ["--quick"])
+    results.charts.append(chart := Chart("", "", "", "log"))
+    for x, figure in enumerate(figures, 1):
+        chart.put(x, "ioattn", figure)
+    drawing = plot.draw(results)
+    lowest, highest = drawing.axes[0].get_ylim()
+    assert sum(lowest <= tick <= highest for tick in drawing.axes[0].get_yticks()) >= 2
+    assert "a quick run" in drawing.get_suptitle()
 
 
 TABLE = """\

@@ -237,7 +237,11 @@ def _anchor(anchor: object, _: Tensor) -> dict[str, Any]:
 
 def _block_mask(block_mask: object, like: Tensor) -> dict[str, Any]:
     if not isinstance(block_mask, BlockMask):
-        wrong_type("block_mask", block_mask, "an ioattn.BlockMask")
+        wrong_type(
+            "block_mask",
+            block_mask,
+            "an ioattn.BlockMask (create_block_mask's are for flex_attention)",
+        )
     blocks, prepared = block_mask._tensors_on(like.device)
     query_block, key_block = block_mask.block_size
     parts = {"blocks": blocks, "query_block": query_block, "key_block": key_block}

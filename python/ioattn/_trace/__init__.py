@@ -67,6 +67,8 @@ def _run(name: str, function: Callable[..., Any], like: Tensor) -> dict[str, Any
     result = tape.scalar(returned)
     if name == "mask_mod" and result.kind != BOOLEAN and result.kind != INTEGER:
         raise TypeError("mask_mod returns a floating-point value; it must return a boolean")
+    if name == "score_mod" and result.kind == BOOLEAN:
+        raise TypeError("score_mod returns a boolean, not a score; to hide keys, use mask_mod")
     options: dict[str, Any] = {name: ";".join([*tape.lines, f"return {result.number}"])}
     if tape.integers:
         options[f"{name}_integers"] = tape.integers

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator
 
 from ioattn.bench.chart import Chart
 from ioattn.bench.results import Cell, Results, describe
@@ -47,7 +48,8 @@ def draw(results: Results) -> Figure:
             axes.set_visible(chart is not None)
             if chart:
                 _draw_chart(axes, chart, colours)
-    figure.suptitle(f"{results.title}\n{results.setting}", fontsize=10, wrap=True)
+    warning = " (a quick run, which proves nothing)" * ("--quick" in results.command)
+    figure.suptitle(f"{results.title}{warning}\n{results.setting}", fontsize=10, wrap=True)
 
     # Bars leave no room for a legend in their panel, so they share one beneath the grid.
     barred = dict.fromkeys(name for c in charts if c.style == "bars" for name in c.series)
@@ -132,7 +134,7 @@ def _draw_lines(axes: Axes, chart: Chart, colours: dict[str, str]) -> None:
             siblings = [other for other in chart.series if _subject(other) == _subject(name)]
             plot(QUALIFIED[siblings.index(name) % len(QUALIFIED)], fillstyle="none")
         elif chart.style == "curves":  # Each is thinner than the one that it may cover.
-            plot(linewidth=1.3 * (len(chart.series) - index) - 0.5)
+            plot("-" if len(xs) > 1 else "o", linewidth=1.3 * (len(chart.series) - index) - 0.5)
         else:
             plot(".-", zorder=3 if name == "ioattn" else 2)
     if chart.style != "curves":
@@ -140,5 +142,8 @@ def _draw_lines(axes: Axes, chart: Chart, colours: dict[str, str]) -> None:
         axes.set_xticks(list(places.values()), list(places), rotation=35)
     if chart.style == "log" and any(map(chart.figures, chart.series)):
         axes.set_yscale("log")
+        lowest, highest = axes.get_ylim()
+        if highest < 100 * lowest:  # Powers of ten alone might label just one tick.
+            axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
     axes.minorticks_off()
     axes.legend(fontsize=7, frameon=False)

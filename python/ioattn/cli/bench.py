@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ioattn._native._core import MAX_HEAD_DIM
 from ioattn.bench import runner
 from ioattn.bench.errors import DeviceFaultError
 from ioattn.bench.measure import HOST, NEW_MASK, PASS_COSTS
@@ -55,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LABEL",
         help="only the rows of a table that have one of these labels, such as alibi or paged",
     )
-    add("--dims", nargs="+", type=at_least(1), metavar="DIM", help="head dims")
+    add("--dims", nargs="+", type=at_least(1, MAX_HEAD_DIM), metavar="DIM", help="head dims")
     add("--lengths", nargs="+", type=at_least(2), metavar="LENGTH", help="sequence lengths")
     add(
         "--causal",

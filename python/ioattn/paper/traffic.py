@@ -25,6 +25,7 @@ def run(ctx: ExperimentContext) -> None:
     else:
         counted = []
         ctx.note("Traffic is only predicted: Nsight Compute measures it on a GPU.")
+        ctx.note("The CPU's kernels also hold a workspace for each thread, which is not predicted.")
     for index, (chart, x, probe) in enumerate(points):
         chart.put(x, f"{probe.method}, predicted", probe.predict().traffic / MIB)
         if counted:
