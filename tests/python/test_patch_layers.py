@@ -162,7 +162,7 @@ def test_compiled_before_during_and_after(device, x, training):
 @needs_torchscript
 def test_torchscript_compiles_pytorchs_own_functions(device, x):
     layer = encoder(device).layers[0].eval()
-    with ioattn.patch(), pytest.warns(DeprecationWarning, match="torch.jit"):
+    with ioattn.patch(), pytest.warns((DeprecationWarning, FutureWarning), match="torch.jit"):
         scripted = torch.jit.script(layer)
     assert torch.equal(scripted(x), layer(x))
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ioattn._torch import call_with_side_effects
+from ioattn._torch import call_with_side_effects, constant_result
 from ioattn._trace.operations import OPERATORS, OTHER_OPERATORS, call, leaves_of
 from ioattn._trace.symbols import Symbol, Trace
 
@@ -39,6 +39,12 @@ def _run_on_stand_ins(function: Callable[..., Any], trace: Trace, inputs: list[S
     with mode:
         returned = function(*arguments)
     return mode.resolved(returned)
+
+
+@constant_result
+def _name_of(function: Any) -> str:
+    """From PyTorch 2.13 to 2.15, the compiler misreads the names of some functions."""
+    return str(function.__name__)
 
 
 class _StandIns(TorchFunctionMode):
@@ -68,7 +74,7 @@ class _StandIns(TorchFunctionMode):
         kwargs = kwargs or {}
         if not any(map(self._stands_in, leaves_of([args, list(kwargs.values())]))):
             return function(*args, **kwargs)
-        name = _NAMES.get(function) or function.__name__
+        name = _NAMES.get(function) or _name_of(function)
         if name == "__get__":  # It reads an attribute, such as the dtype.
             return function(*args)
         operands, keywords = self.resolved(args), {k: self.resolved(x) for k, x in kwargs.items()}
