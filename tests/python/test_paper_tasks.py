@@ -77,14 +77,20 @@ def test_pathfinder_32_has_about_the_clutter_of_the_original_generator():
     assert pixels.float().mean() == pytest.approx(20.3, rel=0.06)
 
 
-def test_the_distance_tells_nothing_in_matched_images():
-    distances = torch.tensor([5, 5, 5, 9, 9, 7, 5, 5], dtype=torch.int32)
-    labels = torch.tensor([1, 1, 0, 0, 0, 1, 1, 0])
-    markers = torch.zeros(8, 2, 2, dtype=torch.int32)
-    markers[:, 1, 0] = distances
-    markers[0, 1] = torch.tensor([3, 4])
-    pictures = pathfinder.Pictures(None, None, markers, labels)
-    assert sorted(pathfinder.matched_by_distance(pictures)) == [0, 1, 2, 7]
+def test_matched_images_pair_the_labels_where_the_discs_lie_alike():
+    images = [
+        ((10, 10), (10, 50), 1),
+        ((10, 10), (50, 10), 0),  # The distance is the same, but not the direction.
+        ((40, 10), (40, 50), 0),  # The offset is the same, but not the quadrant.
+        ((20, 12), (23, 55), 0),
+        ((12, 12), (12, 52), 1),  # The first image has taken the only partner.
+        ((50, 50), (20, 20), 0),
+        ((52, 48), (21, 20), 1),
+    ]
+    markers = torch.tensor([image[:2] for image in images], dtype=torch.int32)
+    labels = torch.tensor([image[2] for image in images])
+    pictures = pathfinder.Pictures(torch.zeros(len(images), 64, 64), None, markers, labels)
+    assert sorted(pathfinder.matched_by_places(pictures)) == [0, 3, 5, 6]
 
 
 @pytest.mark.parametrize("stage", [*path_x.RECIPE.stages, *path_256.RECIPE.stages])

@@ -67,10 +67,10 @@ def run(ctx: ExperimentContext, recipe: Recipe, steps: int | None, seed: int | N
         NEAR_SIGHTED: partial(_pixel_job, NEAR_SIGHTED, near_sighted, held, seed or 0),
         MARKERS: partial(_marker_job, recipe, held, seed or 0),
     }
-    matched = pathfinder.matched_by_distance(held[1])
+    matched = pathfinder.matched_by_places(held[1])
     ctx.note(
-        f"Of the test images, {len(matched)} are matched: they have as many of each label at each "
-        "distance between the discs."
+        f"Of the test images, {len(matched)} are matched: they have as many of each label for "
+        "each quadrant of the first disc and each offset to the second."
     )
     accuracies = ctx.add(Chart("Test accuracy", "images", "%", "bars"))
     curves = ctx.add(Chart("Validation accuracy at the test's difficulty", "step", "%", "curves"))
@@ -181,4 +181,5 @@ def _marker_places(pictures: Pictures) -> Tensor:
     side, markers = pictures.pixels.shape[1], pictures.markers
     order = (markers[:, :, 0] * side + markers[:, :, 1]).argsort()
     centred = markers.take_along_dim(order[:, :, None], 1).flatten(1) - side / 2
-    return 4 / side * torch.cat([centred, pictures.distances[:, None]], 1)
+    distances = torch.hypot(*(centred[:, :2] - centred[:, 2:]).unbind(1))
+    return 4 / side * torch.cat([centred, distances[:, None]], 1)

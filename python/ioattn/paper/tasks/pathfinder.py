@@ -10,6 +10,7 @@ from ioattn._native import _core
 
 CLASSES = "apart", "joined"
 AT_ONCE = 1024  # Ctrl-C is answered after so many images.
+OFFSET_STEP = 8  # Offsets between discs are matched on a grid of so many pixels.
 
 
 class Style(NamedTuple):
@@ -44,11 +45,6 @@ class Pictures(NamedTuple):
     markers: Tensor  #: They are the two discs' rows and columns, (count, 2, 2).
     labels: Tensor
 
-    @property
-    def distances(self) -> Tensor:
-        """They are those between each image's discs."""
-        return torch.hypot(*(self.markers[:, 0] - self.markers[:, 1]).float().unbind(1))
-
 
 def draw(style: Style, count: int, seed: int, first: int = 0) -> Pictures:
     """An image depends only on the style, the seed and its number, which counts from `first`."""
@@ -65,12 +61,16 @@ def draw(style: Style, count: int, seed: int, first: int = 0) -> Pictures:
     return pictures
 
 
-def matched_by_distance(pictures: Pictures) -> list[int]:
-    """Chooses as many images of each label at each distance between the discs, to the pixel. The
-    distance hints at the label in a whole set, and says nothing in these."""
-    groups: defaultdict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-    distances, labels = pictures.distances.tolist(), pictures.labels.tolist()
-    for index, (distance, label) in enumerate(zip(distances, labels, strict=True)):
-        groups[round(distance)][label].append(index)
+def matched_by_places(pictures: Pictures) -> list[int]:
+    """Chooses as many images of each label for each quadrant of the first disc and each offset to
+    the second. These hint at the label in a whole set. The distance alone would not do, because
+    paths drift as their coordinates are rounded up."""
+    starts, ends = pictures.markers.unbind(1)
+    quadrants = 2 * starts // pictures.pixels.shape[1]
+    places = torch.cat([quadrants, (ends - starts) // OFFSET_STEP], 1).tolist()
+    groups: defaultdict[tuple[int, ...], tuple[list[int], list[int]]]
+    groups = defaultdict(lambda: ([], []))
+    for index, (place, label) in enumerate(zip(places, pictures.labels.tolist(), strict=True)):
+        groups[tuple(place)][label].append(index)
     pairs = (pair for group in groups.values() for pair in zip(*group, strict=False))
     return [index for pair in pairs for index in pair]
