@@ -70,7 +70,7 @@ def run(ctx: ExperimentContext, recipe: Recipe, steps: int | None, seed: int | N
     matched = pathfinder.matched_by_places(held[1])
     ctx.note(
         f"Of the test images, {len(matched)} are matched: they have as many of each label for "
-        "each quadrant of the first disc and each offset to the second."
+        "each quadrant of the disc at a path's start and each offset to the other."
     )
     accuracies = ctx.add(Chart("Test accuracy", "images", "%", "bars"))
     curves = ctx.add(Chart("Validation accuracy at the test's difficulty", "step", "%", "curves"))

@@ -42,7 +42,7 @@ PATH_256 = Style(256, 22, 27, 5, 3, 3, 2.0, 1.8, 5.0, 7, 1.0, 1.0)
 class Pictures(NamedTuple):
     pixels: Tensor  #: They are uint8, (count, side, side).
     marks: Tensor  #: For each pixel, it counts the discs on that pixel's path.
-    markers: Tensor  #: They are the two discs' rows and columns, (count, 2, 2).
+    markers: Tensor  #: The (row, column) of the discs at a start and at an end, (count, 2, 2).
     labels: Tensor
 
 
@@ -62,9 +62,9 @@ def draw(style: Style, count: int, seed: int, first: int = 0) -> Pictures:
 
 
 def matched_by_places(pictures: Pictures) -> list[int]:
-    """Chooses as many images of each label for each quadrant of the first disc and each offset to
-    the second. These hint at the label in a whole set. The distance alone would not do, because
-    paths drift as their coordinates are rounded up."""
+    """Chooses as many images of each label for each quadrant of the disc at a path's start and
+    each offset to the other disc. These hint at the label in a whole set. The distance alone would
+    not do, because paths drift as their coordinates are rounded up."""
     starts, ends = pictures.markers.unbind(1)
     quadrants = 2 * starts // pictures.pixels.shape[1]
     places = torch.cat([quadrants, (ends - starts) // OFFSET_STEP], 1).tolist()
